@@ -1,0 +1,3 @@
+"""The `keras-transformer` command: parse, call the API, print."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""The paper's building blocks, on `keras.ops` alone."""
+
+__all__: list[str] = []

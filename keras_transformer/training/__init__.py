@@ -1,0 +1,3 @@
+"""A whole training run: recipe, run folder, checkpoints and logs."""
+
+__all__: list[str] = []
