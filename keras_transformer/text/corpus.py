@@ -207,7 +207,7 @@ def _inspect(
             "or name the format with --format tsv|csv|jsonl"
         )
     return inspect_table(
-        file.lines, str(file), separator, columns=columns, header=header, quoting=quoting
+        file.lines, sample, str(file), separator, columns=columns, header=header, quoting=quoting
     )
 
 

@@ -45,8 +45,7 @@ def read_raw_lines(stream: BinaryIO, name: str, encoding: str | None = None) -> 
     number = 1
     try:
         for line in _split(_with_lf_endings(texts) if stream.seekable() else texts):
-            # Unmarked UTF-16 can pass for UTF-8, but has a NUL beside its first line end.
-            if number <= 2 and not declared and "\0" in line:
+            if number <= 2 and not declared and _betrays_utf16(line, number):
                 raise UnicodeError
             yield line
             number += 1
@@ -64,6 +63,11 @@ def _check_encoding(encoding: str | None) -> None:
         raise InputError(
             f"unknown encoding {encoding!r}; give --encoding a name such as cp1252 or utf-16-le"
         ) from None
+
+
+def _betrays_utf16(line: str, number: int) -> bool:
+    """Unmarked UTF-16 can pass for UTF-8, but has a NUL before or just after its first LF."""
+    return "\0" in line if number == 1 else line.startswith("\0")
 
 
 def _plain_chunks(stream: BinaryIO, name: str) -> Iterator[bytes]:

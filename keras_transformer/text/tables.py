@@ -7,7 +7,7 @@ from itertools import islice
 
 from keras_transformer.text.columns import Column, choose_columns, is_header, is_id
 from keras_transformer.text.lines import nfc
-from keras_transformer.text.rows import Dialect, Row, has_quoted_cells
+from keras_transformer.text.rows import Dialect, Row, detect_quoting
 
 __all__: list[str] = []
 
@@ -56,10 +56,10 @@ def find_separator(
     """
     scores = {}
     for separator in candidates:
-        dialect = Dialect(separator, quoting=None)
+        dialect = Dialect(separator, sample)
         texts = [text for _, text in dialect.row_texts(sample) if text.strip()]
         divided = [text for text in texts if len(dialect.scan(text)) > 1]
-        bounded = sum(bool(dialect.boundary.search(text)) for text in divided)
+        bounded = sum(dialect.count_boundaries(text) > 0 for text in divided)
         header = _labelled_row(list(dialect.rows(sample)), columns) is not None
         if divided and (header or separator in expected or 2 * bounded >= len(texts)):
             scores[separator] = (header, bounded, len(divided))
@@ -68,6 +68,7 @@ def find_separator(
 
 def inspect_table(
     read: Callable[[], Iterator[str]],
+    sample: Sequence[str],
     file: str,
     separator: str,
     *,
@@ -76,9 +77,9 @@ def inspect_table(
     quoting: bool | None,
 ) -> Table:
     """Work out the layout of a table. Each call of `read` gives its lines from the top."""
-    if quoting is None and separator == "\t" and not has_quoted_cells(read(), file):
-        quoting = False
-    dialect = Dialect(separator, quoting)
+    if quoting is None:
+        quoting = detect_quoting(read(), separator, sample, file)
+    dialect = Dialect(separator, sample, quoting)
     rows = list(islice(dialect.rows(read()), SAMPLE_SIZE))
     index = None if header is False else _find_header(rows, columns, required=bool(header))
     if index is None:
@@ -98,15 +99,17 @@ def _find_header(rows: list[Row], columns: Sequence[Column] | None, required: bo
     first = next((i for i, (_, cells) in enumerate(rows) if not _is_title(cells)), None)
     if first is None:
         return None
-    named = any(isinstance(column, str) for column in columns or ())
-    return first if required or named or _heads_ids(rows[first:]) else None
+    return first if required or _has_names(columns) or _heads_ids(rows[first:]) else None
 
 
 def _labelled_row(rows: list[Row], columns: Sequence[Column] | None) -> int | None:
     """The index of a header with known names, below any title."""
     above = 0
     for index, (_, cells) in enumerate(rows[:_ROWS_TO_SEARCH_FOR_HEADER]):
-        if is_header(cells, columns) and (not above or _is_unmistakable(cells, columns)):
+        # A label that the next row repeats is a value, as in a column of language codes.
+        below = rows[index + 1][1] if index + 1 < len(rows) else []
+        labels = [cell for i, cell in enumerate(cells) if below[i : i + 1] != [cell]]
+        if is_header(labels, columns) and (not above or _is_unmistakable(labels, columns)):
             return index
         above += not _is_title(cells)
     return None
@@ -114,8 +117,11 @@ def _labelled_row(rows: list[Row], columns: Sequence[Column] | None) -> int | No
 
 def _is_unmistakable(header: list[str], columns: Sequence[Column] | None) -> bool:
     """Whether a header can be believed below rows that look like pairs. "It, Es" cannot."""
-    named = any(isinstance(column, str) for column in columns or ())
-    return named or is_header([cell for cell in header if len(cell.strip()) > 3], None)
+    return _has_names(columns) or is_header([c for c in header if len(c.strip()) > 3], None)
+
+
+def _has_names(columns: Sequence[Column] | None) -> bool:
+    return any(isinstance(column, str) for column in columns or ())
 
 
 def _is_title(cells: list[str]) -> bool:
