@@ -1,0 +1,63 @@
+"""The public surface. Whatever is not named here may change in any release."""
+
+from keras_transformer.decoding.options import DecodingOptions
+from keras_transformer.decoding.runner import Scores
+from keras_transformer.decoding.task import Hypotheses
+from keras_transformer.errors import DataWarning, DecodingWarning, InputError, TrainingError
+from keras_transformer.fitting.exact_fit import ExactFit
+from keras_transformer.fitting.loss import SequenceLoss
+from keras_transformer.fitting.metrics import Perplexity, TokenAccuracy
+from keras_transformer.fitting.schedule import WarmupSchedule
+from keras_transformer.layers.attention import MultiHeadAttention
+from keras_transformer.layers.blocks import DecoderBlock, EncoderBlock
+from keras_transformer.layers.embedding import PositionalEmbedding, TokenEmbedding
+from keras_transformer.layers.feed_forward import FeedForward
+from keras_transformer.layers.position_bias import AlibiBias, RelativePositionBias
+from keras_transformer.layers.positions import PositionEncoding
+from keras_transformer.layers.protocol import Decoding, NotCacheable
+from keras_transformer.layers.residual import RMSNormalization
+from keras_transformer.model.build import build_transformer
+from keras_transformer.model.config import TransformerConfig
+from keras_transformer.model.loading import load_model
+from keras_transformer.model.seq2seq import Seq2Seq
+from keras_transformer.model.translation import Translation
+from keras_transformer.text.corpus import Corpus, read_pairs
+from keras_transformer.text.dataset import make_dataset
+from keras_transformer.text.tokenizer import BaseTokenizer, Tokenizer
+
+__all__ = [
+    "AlibiBias",
+    "BaseTokenizer",
+    "Corpus",
+    "DataWarning",
+    "DecoderBlock",
+    "Decoding",
+    "DecodingOptions",
+    "DecodingWarning",
+    "EncoderBlock",
+    "ExactFit",
+    "FeedForward",
+    "Hypotheses",
+    "InputError",
+    "MultiHeadAttention",
+    "NotCacheable",
+    "Perplexity",
+    "PositionEncoding",
+    "PositionalEmbedding",
+    "RMSNormalization",
+    "RelativePositionBias",
+    "Scores",
+    "Seq2Seq",
+    "SequenceLoss",
+    "TokenAccuracy",
+    "TokenEmbedding",
+    "Tokenizer",
+    "TrainingError",
+    "TransformerConfig",
+    "Translation",
+    "WarmupSchedule",
+    "build_transformer",
+    "load_model",
+    "make_dataset",
+    "read_pairs",
+]

@@ -1,0 +1,135 @@
+"""Decoding loops whose state gains one position a step.
+
+TensorFlow and PyTorch let that state grow, so a step costs what the length reached costs. JAX
+needs fixed shapes, so there it is allocated whole and filled in.
+"""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import keras
+from keras import ops, tree
+
+from keras_transformer.backend.tensors import NAME, Tensor
+
+__all__: list[str] = []
+
+State = TypeVar("State")
+
+FIXED_SHAPES = NAME == "jax"
+
+
+def empty_history(shape: Sequence[Any], capacity: Any, dtype: str) -> Tensor:
+    """A history with no positions yet. `shape` holds None on the time axis."""
+    length = capacity if FIXED_SHAPES else 0
+    return ops.zeros([length if size is None else size for size in shape], dtype)
+
+
+def append(history: Tensor, new: Tensor, index: Tensor, axis: int) -> Tensor:
+    """`history` with `new`, which has one position on `axis`, at position `index`."""
+    if not FIXED_SHAPES:
+        return ops.concatenate([history, new], axis)
+    start = [index if dim == axis % len(new.shape) else 0 for dim in range(len(new.shape))]
+    return ops.slice_update(history, start, new)
+
+
+def slots(index: Tensor, capacity: Any) -> Tensor:
+    """The positions on a history's time axis, once position `index` has been appended."""
+    return ops.arange(capacity if FIXED_SHAPES else index + 1, dtype="int32")
+
+
+def while_loop(
+    keep_going: Callable[[State], Tensor], advance: Callable[[State], State], state: State
+) -> State:
+    """Advances a nested state, in which an axis that starts empty may grow."""
+    if NAME == "jax":
+        import jax
+
+        return jax.lax.while_loop(keep_going, advance, state)
+    if NAME == "tensorflow":
+        return _tensorflow_while_loop(keep_going, advance, state)
+    while keep_going(state):
+        state = advance(state)
+    return state
+
+
+def _tensorflow_while_loop(
+    keep_going: Callable[[State], Tensor], advance: Callable[[State], State], state: State
+) -> State:
+    import tensorflow as tf
+
+    def invariant(tensor: Tensor) -> Any:
+        return tf.TensorShape([size or None for size in tensor.shape])
+
+    def body(*flat: Tensor) -> list[Tensor]:
+        advanced = tree.flatten(advance(tree.pack_sequence_as(state, flat)))
+        if tf.executing_eagerly():
+            return advanced
+        return [tf.ensure_shape(new, shape) for new, shape in zip(advanced, shapes, strict=True)]
+
+    shapes = [invariant(tensor) for tensor in tree.flatten(state)]
+    final = tf.while_loop(
+        lambda *flat: keep_going(tree.pack_sequence_as(state, flat)),
+        body,
+        tree.flatten(state),
+        shape_invariants=shapes,
+    )
+    return tree.pack_sequence_as(state, final)
+
+
+def compile_inference(function: Callable[[Any], Any], model: keras.Model) -> Callable[[Any], Any]:
+    """Compiles a function of nested tensors that reads, and never writes, `model`'s variables."""
+    if NAME == "tensorflow":
+        return _TensorFlowFunction(function)
+    if NAME == "jax":
+        return _jax_function(function, model)
+    import torch
+
+    return torch.no_grad()(function)
+
+
+class _TensorFlowFunction:
+    """A `tf.function` that is traced once, for any batch size and length."""
+
+    def __init__(self, function: Callable[[Any], Any]) -> None:
+        self._function = function
+        self._traced: dict[str, Any] = {}
+
+    def __call__(self, inputs: Any) -> Any:
+        import tensorflow as tf
+
+        def relaxed(tensor: Tensor) -> Any:
+            leading = min(2, len(tensor.shape))  # batch and time
+            return tf.TensorSpec([None] * leading + list(tensor.shape[leading:]), tensor.dtype)
+
+        signature = tree.map_structure(relaxed, inputs)
+        key = repr(signature)
+        if key not in self._traced:
+            self._traced[key] = tf.function(self._function, [signature], autograph=False)
+        return self._traced[key](inputs)
+
+
+def _jax_function(function: Callable[[Any], Any], model: keras.Model) -> Callable[[Any], Any]:
+    import jax
+
+    # Weights go in as arguments: captured, they would be frozen at their first values.
+    @jax.jit
+    def stateless(values: list[Tensor], inputs: Any) -> Any:
+        with keras.StatelessScope(list(zip(model.variables, values, strict=True))):
+            return function(inputs)
+
+    return lambda inputs: stateless([variable.value for variable in model.variables], inputs)
+
+
+def eager_scope() -> contextlib.AbstractContextManager[Any]:
+    """Runs code at once and without gradients, even in the middle of tracing a `tf.function`."""
+    if NAME == "tensorflow":
+        import tensorflow as tf
+
+        return tf.init_scope()
+    if NAME == "torch":
+        import torch
+
+        return torch.no_grad()
+    return contextlib.nullcontext()

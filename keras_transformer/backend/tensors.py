@@ -1,0 +1,41 @@
+"""Questions about tensors and variables that `keras.ops` cannot answer."""
+
+from typing import Any, TypeAlias
+
+import keras
+import numpy as np
+
+__all__: list[str] = []
+
+Tensor: TypeAlias = Any
+Shape: TypeAlias = tuple[int | None, ...]
+
+NAME: str = keras.backend.backend()
+
+
+def concrete_values(tensor: Tensor) -> np.ndarray | None:
+    """The tensor's values, or None while it is symbolic or being traced."""
+    if isinstance(tensor, keras.KerasTensor) or is_traced(tensor):
+        return None
+    return keras.ops.convert_to_numpy(tensor)
+
+
+def is_traced(tensor: Tensor) -> bool:
+    """Whether this is a placeholder inside a function that the backend is compiling."""
+    if NAME == "tensorflow":
+        import tensorflow as tf
+
+        return bool(tf.is_symbolic_tensor(tensor))
+    if NAME == "jax":
+        import jax
+
+        return isinstance(tensor, jax.core.Tracer)
+    if NAME == "torch":
+        import torch
+
+        return getattr(tensor, "is_meta", False) or torch.compiler.is_compiling()
+    return False
+
+
+def is_float(tensor: Tensor) -> bool:
+    return bool(keras.backend.is_float_dtype(tensor.dtype))

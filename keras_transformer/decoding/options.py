@@ -1,0 +1,93 @@
+"""How to decode."""
+
+import dataclasses
+import difflib
+import math
+import numbers
+from typing import Any
+
+from keras_transformer.errors import InputError
+from keras_transformer.layers.base import check_choice, check_positive
+
+__all__ = ["DecodingOptions"]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DecodingOptions:
+    """The keyword arguments of `generate`, `translate` and `export`.
+
+    Setting any of `temperature`, `top_k` and `top_p` samples in place of searching.
+
+    Attributes:
+        beam_size: Hypotheses kept alive per sentence; 1 is greedy search.
+        n_best: Hypotheses returned per sentence; when sampling, independent samples.
+        length_penalty: The exponent of the length term that divides a summed log-probability.
+            Higher favours longer output.
+        length_formula: That term's base: `"gnmt"` is (5 + length) / 6, `"plain"` is the length.
+        max_length: The most tokens to generate, the end token included. By default, each
+            sentence gets `max_length_ratio` times its source's length, plus 10.
+        max_length_ratio: See `max_length`.
+        min_length: The fewest tokens before the end token.
+        max_source_length: Source text is cut to this many tokens.
+        banned_tokens: Ids never to emit.
+        no_repeat_ngram_size: Forbids any run of this many tokens from occurring twice.
+        repetition_penalty: Multiplies the log-probability of a token that has already occurred.
+        temperature: Divides log-probabilities before sampling.
+        top_k: Samples among this many likeliest tokens.
+        top_p: Samples among the fewest likeliest tokens whose probability reaches this.
+        seed: Makes sampling repeatable.
+    """
+
+    beam_size: int = 4
+    n_best: int = 1
+    length_penalty: float = 0.6
+    length_formula: str = "gnmt"
+    max_length: int | None = None
+    max_length_ratio: float = 2.0
+    min_length: int = 1
+    max_source_length: int = 512
+    banned_tokens: tuple[int, ...] = ()
+    no_repeat_ngram_size: int | None = None
+    repetition_penalty: float = 1.0
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    seed: int | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "banned_tokens", tuple(map(int, self.banned_tokens)))
+        check_positive(beam_size=self.beam_size, n_best=self.n_best, max_length=self.max_length)
+        check_positive(max_source_length=self.max_source_length, top_k=self.top_k)
+        check_positive(no_repeat_ngram_size=self.no_repeat_ngram_size)
+        check_choice("length_formula", self.length_formula, ("gnmt", "plain"))
+        self._check_range("length_penalty", -10, 10)
+        self._check_range("min_length", -1, math.inf, "0 or more")
+        self._check_range("top_p", 0, 1)
+        for name in ("max_length_ratio", "repetition_penalty", "temperature"):
+            self._check_range(name, 0, math.inf, "above 0")
+        if self.n_best > self.beam_size and not self.samples:
+            raise InputError(
+                f"n_best={self.n_best} needs a beam at least as wide. "
+                f"Received: beam_size={self.beam_size}"
+            )
+
+    def _check_range(self, name: str, above: float, at_most: float, words: str = "") -> None:
+        value = getattr(self, name)
+        finite = isinstance(value, numbers.Real) and math.isfinite(value)
+        if value is not None and not (finite and above < value <= at_most):
+            words = words or f"above {above} and at most {at_most}"
+            raise InputError(f"`{name}` must be {words}. Received: {value!r}")
+
+    @property
+    def samples(self) -> bool:
+        """Whether these options ask for sampling."""
+        return any(value is not None for value in (self.temperature, self.top_k, self.top_p))
+
+    def replace(self, **changes: Any) -> "DecodingOptions":
+        """A copy with some options changed."""
+        names = [field.name for field in dataclasses.fields(self)]
+        for name in sorted(changes.keys() - names):
+            close = difflib.get_close_matches(name, names, n=1)
+            hint = f"Did you mean `{close[0]}`?" if close else f"There are: {', '.join(names)}."
+            raise InputError(f"`{name}` is not a decoding option. {hint}")
+        return dataclasses.replace(self, **changes)

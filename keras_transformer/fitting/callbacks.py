@@ -1,0 +1,88 @@
+"""The callbacks that `ExactFit.fit` adds to the user's, and those that it keeps from writing."""
+
+import contextlib
+import copy
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import keras
+from keras import ops
+
+from keras_transformer.fitting.cluster import Cluster
+
+__all__: list[str] = []
+
+
+def inner_optimizer(optimizer: Any) -> Any:
+    """The optimizer itself, if loss scaling has wrapped it."""
+    return getattr(optimizer, "inner_optimizer", optimizer)
+
+
+def keeps_average(model: keras.Model) -> bool:
+    return getattr(inner_optimizer(getattr(model, "optimizer", None)), "use_ema", False)
+
+
+@contextlib.contextmanager
+def averaged_weights(model: keras.Model) -> Iterator[None]:
+    """Puts the optimizer's moving average, if any, in the model; then the exact weights back."""
+    weights = model.trainable_weights if keeps_average(model) else []
+    raw = [ops.convert_to_numpy(weight).copy() for weight in weights]
+    if weights:
+        model.optimizer.finalize_variable_values(weights)
+    try:
+        yield
+    finally:
+        for weight, value in zip(weights, raw, strict=True):
+            weight.assign(value)
+
+
+def callbacks_for(model: keras.Model, given: Any, cluster: Cluster, scratch: str) -> Any:
+    if isinstance(given, keras.callbacks.CallbackList):
+        return given
+    callbacks = keras.tree.flatten(given) if given else []
+    if not cluster.is_chief:
+        callbacks = _without_files(callbacks, scratch)
+    swaps = any(isinstance(callback, keras.callbacks.SwapEMAWeights) for callback in callbacks)
+    if keeps_average(model) and not swaps:
+        callbacks.append(_ValidateOnAverage())
+    if cluster.workers > 1:
+        callbacks.append(_StopTogether(cluster))
+    return callbacks
+
+
+def _without_files(callbacks: list[Any], scratch: str) -> list[Any]:
+    def redirected(callback: Any) -> Any:
+        # Saving reads the metrics, which is an all-reduce, so the other workers must save too.
+        if isinstance(callback, keras.callbacks.ModelCheckpoint):
+            callback = copy.copy(callback)
+            suffix = ".weights.h5" if callback.save_weights_only else Path(callback.filepath).suffix
+            callback.filepath = str(Path(scratch) / f"discarded{suffix}")
+        return callback
+
+    loggers = (keras.callbacks.CSVLogger, keras.callbacks.TensorBoard)
+    return [redirected(callback) for callback in callbacks if not isinstance(callback, loggers)]
+
+
+class _ValidateOnAverage(keras.callbacks.Callback):
+    """Keras's `SwapEMAWeights` swaps by addition and subtraction, which rounds the weights."""
+
+    def on_test_begin(self, logs: Any = None) -> None:
+        self._swap = contextlib.ExitStack()
+        self._swap.enter_context(averaged_weights(self.model))
+
+    def on_test_end(self, logs: Any = None) -> None:
+        self._swap.close()
+
+
+class _StopTogether(keras.callbacks.Callback):
+    """A worker that stopped alone would leave the others waiting for its gradients."""
+
+    def __init__(self, cluster: Cluster) -> None:
+        super().__init__()
+        self._cluster = cluster
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        self.model.stop_training = bool(self._cluster.total([self.model.stop_training])[0])
+
+    on_epoch_end = on_train_batch_end

@@ -1,0 +1,96 @@
+"""How the worker processes of one job agree. With a single process, all of it is trivial."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_transformer.errors import InputError
+
+__all__: list[str] = []
+
+_CHUNK_WORDS = 2**24
+
+
+class Cluster:
+    """Every method that talks to other workers must be called by all, in the same order."""
+
+    def __init__(self, strategy: Any = None) -> None:
+        if "ParameterServer" in type(strategy).__name__:
+            raise InputError(
+                "ParameterServerStrategy is not supported, since its updates are asynchronous. "
+                "Use MirroredStrategy or MultiWorkerMirroredStrategy."
+            )
+        self.strategy = strategy
+        self.replicas: int = strategy.num_replicas_in_sync if strategy else 1
+        self.local_replicas = len(strategy.extended.worker_devices) if self.replicas > 1 else 1
+        self.workers = self.replicas // self.local_replicas
+        self.is_chief = self.workers == 1 or bool(strategy.extended.should_checkpoint)
+        self._sum: dict[str, Any] = {}
+
+    @classmethod
+    def of(cls, model: keras.Model) -> "Cluster":
+        return cls(getattr(model, "distribute_strategy", None))
+
+    def total(self, values: Sequence[float] | np.ndarray, dtype: str = "float64") -> np.ndarray:
+        """The element-wise sum of every worker's `values`."""
+        array = np.asarray(values, dtype)
+        if self.workers == 1:
+            return array
+        import tensorflow as tf
+
+        def reduce(own: Any) -> Any:
+            def once_per_worker() -> Any:
+                context = tf.distribute.get_replica_context()
+                counts = tf.equal(context.replica_id_in_sync_group % self.local_replicas, 0)
+                return context.all_reduce("SUM", own * tf.cast(counts, own.dtype))
+
+            return self.strategy.experimental_local_results(self.strategy.run(once_per_worker))[0]
+
+        if dtype not in self._sum:
+            self._sum[dtype] = tf.function(reduce, [tf.TensorSpec([None], dtype)], autograph=False)
+        return self._sum[dtype](array).numpy()
+
+    def gather(self, value: float) -> np.ndarray:
+        """Every worker's `value`, in the same order for all."""
+        if self.workers == 1:
+            return np.array([value], "float64")
+        resolver = self.strategy.cluster_resolver
+        after_chief = resolver.task_type == "worker" and "chief" in resolver.cluster_spec().jobs
+        return self.total(np.eye(self.workers)[resolver.task_id + after_chief] * value)
+
+    def from_chief(self, data: bytes | None) -> bytes:
+        """The chief's `data`, on every worker."""
+        data = data or b"" if self.is_chief else b""
+        if self.workers == 1:
+            return data
+        size = int(self.total([len(data)])[0])
+        words = np.frombuffer(data.ljust(math.ceil(size / 8) * 8, b"\0"), "int64")
+        chunks = (words[at : at + _CHUNK_WORDS] for at in range(0, len(words), _CHUNK_WORDS))
+        return b"".join(self.total(chunk, "int64").tobytes() for chunk in chunks)[:size]
+
+    def with_agreed_length(self, data: Any) -> Any:
+        """Keras takes an epoch's length from the worker's own shard; unequal ones would hang."""
+        if self.replicas == 1:
+            return data
+        import tensorflow as tf
+
+        # Only a dataset made by a function counts batches per replica and per worker.
+        if type(data).__name__ != "DistributedDatasetsFromFunction":
+            return data
+        lengths = self.gather(int(data.cardinality))
+        steps = math.ceil(lengths.max() / self.local_replicas) if lengths.min() >= 0 else -2
+
+        class Agreed(tf.distribute.DistributedDataset):
+            cardinality = steps
+            element_spec = data.element_spec
+
+            def __init__(self) -> None:
+                pass
+
+            def __iter__(self) -> Iterator[Any]:
+                return iter(data)
+
+        return Agreed()

@@ -1,0 +1,80 @@
+"""Makes `compile`, `fit` and `evaluate` count real tokens."""
+
+import dataclasses
+import inspect
+from typing import Any
+
+import keras
+from keras import ops
+
+from keras_transformer.backend.tensors import NAME, Tensor
+from keras_transformer.fitting.exact_fit import ExactFit
+from keras_transformer.fitting.loss import per_token, token_weights
+from keras_transformer.fitting.metrics import Perplexity, TokenAccuracy
+
+__all__: list[str] = []
+
+
+@dataclasses.dataclass(frozen=True)
+class _Untracked:
+    """Keras lets a built model gain no metric."""
+
+    metric: keras.Metric
+
+
+class TokenFit(ExactFit):
+    pad_id: int
+    _loss_by_token: _Untracked | None = None
+
+    def compile(self, optimizer: Any = "adam", *args: Any, **kwargs: Any) -> None:
+        """As `keras.Model.compile`, with these differences.
+
+        The loss is a weighted mean over real tokens; by default, `SequenceLoss`. Metrics leave
+        padding out and follow sample weights; by default, accuracy and perplexity. On TensorFlow,
+        XLA is off unless asked for, since each new batch shape would be compiled again.
+        """
+        given = inspect.signature(keras.Model.compile).bind(self, optimizer, *args, **kwargs)
+        arguments = {name: value for name, value in given.arguments.items() if name != "self"}
+        arguments["loss"] = per_token(arguments.get("loss"), self.pad_id)
+        groups = (arguments.pop(name, None) for name in ("metrics", "weighted_metrics"))
+        chosen = [group for group in groups if group is not None]
+        metrics = keras.tree.flatten(chosen) if chosen else [TokenAccuracy(), Perplexity()]
+        if NAME == "tensorflow" and arguments.get("jit_compile", "auto") == "auto":
+            arguments["jit_compile"] = False
+        if arguments.get("auto_scale_loss", True):
+            arguments["optimizer"] = self._with_loss_scaling(optimizer)
+        super().compile(**arguments, weighted_metrics=metrics or None)
+        if NAME != "tensorflow":  # There, Keras's steps log a loss that is weighted by rows.
+            self._loss_by_token = _Untracked(keras.metrics.Mean(name="loss"))
+
+    def _with_loss_scaling(self, optimizer: Any) -> Any:
+        """Keras looks only at the model's own policy, which a loaded model does not keep."""
+        optimizer = keras.optimizers.get(optimizer)
+        half = any(layer.dtype_policy.name == "mixed_float16" for layer in self.layers)
+        scaled = isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
+        wraps = half and optimizer is not None and not scaled
+        return keras.optimizers.LossScaleOptimizer(optimizer) if wraps else optimizer
+
+    def _loss_items(self, y: Any, y_pred: Any, sample_weight: Any) -> Tensor:
+        return ops.sum(self.loss._weights(y, sample_weight))
+
+    def compute_loss(
+        self,
+        x: Any = None,
+        y: Any = None,
+        y_pred: Any = None,
+        sample_weight: Any = None,
+        training: bool = True,
+    ) -> Tensor:
+        loss = super().compute_loss(x, y, y_pred, sample_weight, training)
+        if self._loss_by_token is not None:
+            self._loss_by_token.metric.update_state(loss, self._loss_items(y, y_pred, sample_weight))
+        return loss
+
+    def compute_metrics(self, x: Any, y: Any, y_pred: Any, sample_weight: Any = None) -> Any:
+        return super().compute_metrics(x, y, y_pred, token_weights(y, sample_weight, self.pad_id))
+
+    @property
+    def metrics(self) -> list[keras.Metric]:
+        metrics = super().metrics
+        return [self._loss_by_token.metric, *metrics[1:]] if self._loss_by_token else metrics

@@ -1,0 +1,60 @@
+"""What all of our layers share: registration, argument checks and how children are made."""
+
+import numbers
+from collections.abc import Callable, Collection
+from typing import Any
+
+import keras
+from keras import ops
+
+from keras_transformer.backend.tensors import Shape, Tensor
+from keras_transformer.errors import InputError
+
+__all__: list[str] = []
+
+register = keras.saving.register_keras_serializable("keras_transformer")
+
+
+def inherited(parent: keras.Layer, name: str) -> dict[str, Any]:
+    """Arguments for a child layer, which would otherwise take the global policy and train."""
+    return {"name": name, "dtype": parent.dtype_policy, "trainable": parent.trainable}
+
+
+def built_dense(parent: keras.Layer, name: str, inputs: int, units: int, **options: Any) -> Any:
+    dense = keras.layers.Dense(units, **options, **inherited(parent, name))
+    dense.build((None, inputs))
+    return dense
+
+
+def per_position(function: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
+    """Applies `function` to `[positions, width]`, so that its matrix products are plain 2-D."""
+    outputs = function(ops.reshape(inputs, (-1, inputs.shape[-1])))
+    return ops.reshape(outputs, (*ops.shape(inputs)[:-1], outputs.shape[-1]))
+
+
+def check_positive(**values: int | None) -> None:
+    """Each value is None or a whole number above zero."""
+    for name, value in values.items():
+        if value is not None and not (isinstance(value, numbers.Integral) and value > 0):
+            raise InputError(f"`{name}` must be a whole number above 0. Received: {value!r}")
+
+
+def check_rates(**values: float) -> None:
+    for name, value in values.items():
+        if not (isinstance(value, numbers.Real) and 0 <= float(value) < 1):
+            raise InputError(f"`{name}` must be at least 0 and below 1. Received: {value!r}")
+
+
+def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:
+    if value not in choices:
+        listed = ", ".join(map(repr, choices))
+        raise InputError(f"`{name}` must be one of {listed}. Received: {value!r}")
+
+
+def sequence_width(name: str, shape: Shape, expected: int | None = None) -> int:
+    """The width in a `[batch, time, width]` shape; any other shape is an error."""
+    width = shape[-1] if len(shape) == 3 else None
+    if width is None or expected not in (None, width):
+        wanted = f"[batch, time, {expected or 'width'}]"
+        raise InputError(f"`{name}` must have shape {wanted}. Received shape: {tuple(shape)}")
+    return width

@@ -1,0 +1,318 @@
+"""The encoder's and the decoder's layer, as in the paper's Figure 1."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import keras
+
+from keras_transformer.backend.tensors import Shape, Tensor
+from keras_transformer.errors import InputError
+from keras_transformer.layers.attention import MultiHeadAttention
+from keras_transformer.layers.base import (
+    check_choice,
+    check_positive,
+    check_rates,
+    inherited,
+    register,
+    sequence_width,
+)
+from keras_transformer.layers.feed_forward import (
+    Activation,
+    FeedForward,
+    deserialize_activation,
+    resolve_activation,
+)
+from keras_transformer.layers.protocol import Decoding, LayerStep, NotCacheable
+from keras_transformer.layers.residual import NORMALIZATIONS, Residual, make_normalization
+
+__all__ = ["DecoderBlock", "EncoderBlock"]
+
+Attend = Callable[..., Tensor]
+
+
+class _Block(keras.Layer):
+    """Holds the options, and makes the parts that they belong to."""
+
+    def __init__(
+        self,
+        num_heads: int,
+        ff_dim: int,
+        dropout: float = 0.1,
+        *,
+        norm_first: bool = False,
+        normalization: str = "layer",
+        norm_epsilon: float = 1e-5,
+        activation: Activation = "relu",
+        activation_dropout: float = 0.0,
+        attention_dropout: float = 0.0,
+        attention_scale: float | None = None,
+        key_dim: int | None = None,
+        value_dim: int | None = None,
+        num_key_value_heads: int | None = None,
+        rotary_base: float | None = None,
+        fused_attention: bool = False,
+        use_bias: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        """
+        Args:
+            num_heads: Attention heads.
+            ff_dim: Width of the feed-forward network's hidden layer.
+            dropout: Rate on each sub-layer's output, before it joins the residual.
+            norm_first: Normalize before each sub-layer, not after the residual as the paper does.
+                A stack of such blocks needs one more normalization at its end.
+            normalization: `"layer"` or `"rms"`.
+            norm_epsilon: The normalization's epsilon.
+            activation: See `FeedForward`; `"swiglu"` and `"geglu"` are gated.
+            activation_dropout: Rate on the feed-forward network's hidden layer.
+            attention_dropout: Rate on the attention weights.
+            attention_scale: Factor on QK^T. By default, 1 / sqrt(key_dim).
+            key_dim: Width of a head's queries and keys. By default, the width over the heads.
+            value_dim: Width of a head's values. By default, `key_dim`.
+            num_key_value_heads: Fewer than `num_heads` gives grouped-query attention.
+            rotary_base: Turns rotary positions on in self-attention; 10000 is usual.
+            fused_attention: Use the backend's fused kernel where it applies.
+            use_bias: Whether projections and normalizations have biases.
+        """
+        super().__init__(**kwargs)
+        check_positive(num_heads=num_heads, ff_dim=ff_dim)
+        check_rates(dropout=dropout, attention_dropout=attention_dropout)
+        check_rates(activation_dropout=activation_dropout)
+        check_choice("normalization", normalization, NORMALIZATIONS)
+        self.num_heads = num_heads
+        self.ff_dim = ff_dim
+        self.dropout = dropout
+        self.norm_first = norm_first
+        self.normalization = normalization
+        self.norm_epsilon = norm_epsilon
+        self.activation = deserialize_activation(activation)
+        self.activation_dropout = activation_dropout
+        self.attention_dropout = attention_dropout
+        self.attention_scale = attention_scale
+        self.key_dim = key_dim
+        self.value_dim = value_dim
+        self.num_key_value_heads = num_key_value_heads
+        self.rotary_base = rotary_base
+        self.fused_attention = fused_attention
+        self.use_bias = use_bias
+        self.supports_masking = True
+        resolve_activation(self.activation)
+
+    def build(self, inputs_shape: Shape) -> None:
+        self._width = sequence_width("inputs", inputs_shape)
+        shape = (None, None, self._width)
+        self.self_attention = self._attention("self_attention", shape, self.rotary_base)
+        self.self_attention_residual = self._residual("self_attention_residual")
+        self.feed_forward = FeedForward(
+            self.ff_dim,
+            self.activation,
+            self.activation_dropout,
+            use_bias=self.use_bias,
+            **inherited(self, "feed_forward"),
+        )
+        self.feed_forward.build(shape)
+        self.feed_forward_residual = self._residual("feed_forward_residual")
+
+    def _attention(
+        self, name: str, value_shape: Shape, rotary_base: float | None = None
+    ) -> MultiHeadAttention:
+        attention = MultiHeadAttention(
+            self.num_heads,
+            self.key_dim,
+            self.value_dim,
+            self.attention_dropout,
+            use_bias=self.use_bias,
+            num_key_value_heads=self.num_key_value_heads,
+            rotary_base=rotary_base,
+            scale=self.attention_scale,
+            fused=self.fused_attention,
+            **inherited(self, name),
+        )
+        attention.build((None, None, self._width), value_shape)
+        return attention
+
+    def _residual(self, name: str) -> Residual:
+        norm = make_normalization(
+            self.normalization, self.norm_epsilon, self.use_bias, **inherited(self, "norm")
+        )
+        residual = Residual(norm, self.norm_first, self.dropout, **inherited(self, name))
+        residual.build((None, None, self._width))
+        return residual
+
+    def _run(self, x: Tensor, attend_self: Attend, attend_memory: Attend | None = None) -> Tensor:
+        """The block itself. The full pass and the cached step differ only in how they attend."""
+        sequence_width("inputs", x.shape, self._width)
+        x = _around(self.self_attention_residual, lambda x: attend_self(x, x), x)
+        if attend_memory is not None:
+            x = _around(self.cross_attention_residual, attend_memory, x)
+        return _around(self.feed_forward_residual, self.feed_forward, x)
+
+    def compute_output_shape(self, inputs_shape: Shape) -> Shape:
+        sequence_width("inputs", inputs_shape, self._width if self.built else None)
+        return inputs_shape
+
+    def get_config(self) -> dict[str, Any]:
+        names = ("num_heads", "ff_dim", "dropout", *(_Block.__init__.__kwdefaults__ or ()))
+        return {**super().get_config(), **{name: getattr(self, name) for name in names}}
+
+
+def _around(residual: Residual, sublayer: Attend, inputs: Tensor) -> Tensor:
+    return residual(inputs, sublayer(residual.enter(inputs)))
+
+
+def _attending(attention: MultiHeadAttention, scores: dict[str, Tensor] | None, **bound: Any) -> Any:
+    """`attention` with `bound` filled in. Given `scores`, it leaves its weights there."""
+    if scores is None:
+        return functools.partial(attention, **bound)
+
+    def attend(*args: Tensor) -> Tensor:
+        outputs, scores[attention.name] = attention(*args, **bound, return_attention_scores=True)
+        return outputs
+
+    return attend
+
+
+@register
+class EncoderBlock(_Block):
+    """Self-attention, then a feed-forward network, each inside a residual and a normalization.
+
+    Call arguments:
+        inputs: `[batch, time, width]`. Its mask hides the padding, and goes on to the output.
+        attention_mask: True where a position may see another, `[batch, time, time]`.
+        attention_bias: From `AlibiBias` or `RelativePositionBias`.
+        return_attention_scores: Also return `{"self_attention": [batch, heads, time, time]}`.
+        mask: A padding mask, `[batch, time]`, in place of the one that `inputs` carries.
+    """
+
+    def call(
+        self,
+        inputs: Tensor,
+        *,
+        attention_mask: Tensor = None,
+        attention_bias: Tensor = None,
+        return_attention_scores: bool = False,
+        mask: Tensor = None,
+        inputs_mask: Tensor = None,  # Keras fills this, not `mask`, once there are two tensors.
+        training: bool | None = None,
+    ) -> Any:
+        scores: dict[str, Tensor] | None = {} if return_attention_scores else None
+        attend_self = _attending(
+            self.self_attention,
+            scores,
+            value_mask=inputs_mask if mask is None else mask,
+            attention_mask=attention_mask,
+            attention_bias=attention_bias,
+        )
+        outputs = self._run(inputs, attend_self)
+        return outputs if scores is None else (outputs, scores)
+
+    def start_decoding(self, decoding: Decoding, inputs: Tensor) -> tuple[LayerStep, Any]:
+        raise NotCacheable("an EncoderBlock looks ahead; use a DecoderBlock without `memory`")
+
+    def compute_output_spec(self, inputs: Tensor, **kwargs: Any) -> Any:
+        return _output_spec(self, inputs, None, kwargs)
+
+
+@register
+class DecoderBlock(_Block):
+    """Causal self-attention, attention to the encoder's output, then a feed-forward network.
+
+    Built without `memory`, it has no cross-attention, as in a language model.
+
+    Call arguments:
+        inputs: `[batch, time, width]`. Its mask hides the padding, and goes on to the output.
+        memory: The last encoder block's output, `[batch, source time, any width]`.
+        attention_mask: Narrows the causal self-attention further, `[batch, time, time]`.
+        attention_bias: For self-attention, from `AlibiBias` or `RelativePositionBias`.
+        return_attention_scores: Also return a dict of the `"self_attention"` and
+            `"cross_attention"` weights, `[batch, heads, time, keys]`.
+        mask, memory_mask: Padding masks in place of those that `inputs` and `memory` carry.
+    """
+
+    def build(self, inputs_shape: Shape, memory_shape: Shape | None = None) -> None:
+        super().build(inputs_shape)
+        self.cross_attention = None
+        if memory_shape is not None:
+            sequence_width("memory", memory_shape)
+            self.cross_attention = self._attention("cross_attention", memory_shape)
+            self.cross_attention_residual = self._residual("cross_attention_residual")
+
+    def call(
+        self,
+        inputs: Tensor,
+        memory: Tensor = None,
+        *,
+        attention_mask: Tensor = None,
+        attention_bias: Tensor = None,
+        return_attention_scores: bool = False,
+        mask: Tensor = None,
+        inputs_mask: Tensor = None,
+        memory_mask: Tensor = None,
+        training: bool | None = None,
+    ) -> Any:
+        self._check_memory(memory)
+        scores: dict[str, Tensor] | None = {} if return_attention_scores else None
+        attend_self = _attending(
+            self.self_attention,
+            scores,
+            value_mask=inputs_mask if mask is None else mask,
+            attention_mask=attention_mask,
+            attention_bias=attention_bias,
+            use_causal_mask=True,
+        )
+        attend_memory = self.cross_attention and _attending(
+            self.cross_attention, scores, value=memory, value_mask=memory_mask
+        )
+        outputs = self._run(inputs, attend_self, attend_memory)
+        return outputs if scores is None else (outputs, scores)
+
+    def start_decoding(
+        self,
+        decoding: Decoding,
+        inputs: Tensor,
+        memory: Tensor = None,
+        attention_mask: Tensor = None,
+        return_attention_scores: bool = False,
+        memory_mask: Tensor = None,
+    ) -> tuple[LayerStep, Any]:
+        self_step, empty = self.self_attention.start_decoding(
+            decoding, inputs, inputs, None, attention_mask, True, return_attention_scores
+        )
+        cross_step = self.cross_attention and self.cross_attention.start_decoding(
+            decoding, inputs, memory, value_mask=memory_mask
+        )[0]
+
+        def step(
+            index: Tensor, cache: Any, inputs: Tensor, attention_bias: Tensor = None
+        ) -> tuple[Tensor, Any]:
+            def attend_self(query: Tensor, value: Tensor) -> Tensor:
+                nonlocal cache
+                outputs, cache = self_step(index, cache, query, value, None, attention_bias)
+                return outputs
+
+            attend_memory = cross_step and (lambda query: cross_step(index, (), query)[0])
+            return self._run(inputs, attend_self, attend_memory), cache
+
+        return step, empty
+
+    def _check_memory(self, memory: Tensor) -> None:
+        if (memory is None) != (self.cross_attention is None):
+            built = "without" if self.cross_attention is None else "with"
+            raise InputError(f"'{self.name}' was built {built} `memory`, and must be called so.")
+
+    def compute_output_spec(self, inputs: Tensor, memory: Tensor = None, **kwargs: Any) -> Any:
+        self._check_memory(memory)
+        return _output_spec(self, inputs, memory, kwargs)
+
+
+def _output_spec(block: _Block, inputs: Tensor, memory: Tensor, kwargs: dict[str, Any]) -> Any:
+    outputs = keras.KerasTensor(block.compute_output_shape(inputs.shape), block.compute_dtype)
+    if not kwargs.get("return_attention_scores"):
+        return outputs
+    batch, time, _ = inputs.shape
+    return outputs, {
+        name: keras.KerasTensor((batch, block.num_heads, time, keys.shape[1]), block.compute_dtype)
+        for name, keys in {"self_attention": inputs, "cross_attention": memory}.items()
+        if keys is not None
+    }

@@ -1,0 +1,199 @@
+"""From token ids to vectors, and back to logits through the same table."""
+
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from keras_transformer.backend.tensors import Shape, Tensor, concrete_values, is_float
+from keras_transformer.errors import InputError
+from keras_transformer.layers.base import (
+    check_positive,
+    check_rates,
+    inherited,
+    per_position,
+    register,
+)
+from keras_transformer.layers.positions import PositionEncoding
+from keras_transformer.layers.protocol import Decoding, LayerStep
+
+__all__ = ["PositionalEmbedding", "TokenEmbedding"]
+
+
+def check_ids(ids: np.ndarray, vocab_size: int, owner: str) -> None:
+    outside = ids[(ids < 0) | (ids >= vocab_size)]
+    if outside.size:
+        raise InputError(
+            f"Token id {outside[0]} is out of range for {owner}: "
+            f"with vocab_size={vocab_size}, ids go from 0 to {vocab_size - 1}."
+        )
+
+
+@register
+class TokenEmbedding(keras.Layer):
+    """Looks token ids up in a table and masks the padding. Reversed, it gives tied logits.
+
+    Args:
+        vocab_size: Rows of the table.
+        d_model: Width of the vectors.
+        pad_id: The id to mask, or None for no mask.
+        scale: Whether to multiply the vectors by sqrt(d_model), as the paper does.
+        mask_first: False never masks position 0, for a decoder that starts with the pad id.
+
+    `layer(ids)` maps `[batch, time]` to `[batch, time, d_model]`, and
+    `layer(vectors, reverse=True)` maps `[..., d_model]` to `[..., vocab_size]`.
+    """
+
+    def __init__(
+        self,
+        vocab_size: int,
+        d_model: int,
+        *,
+        pad_id: int | None = 0,
+        scale: bool = True,
+        mask_first: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        check_positive(vocab_size=vocab_size, d_model=d_model)
+        if pad_id is not None:
+            check_ids(np.array([pad_id]), vocab_size, "`pad_id`")
+        self.vocab_size = vocab_size
+        self.d_model = d_model
+        self.pad_id = pad_id
+        self.scale = scale
+        self.mask_first = mask_first
+
+    def build(self, inputs_shape: Shape | None = None) -> None:
+        # Once scaled, the vectors have unit variance, on a par with the positions.
+        self.embeddings = self.add_weight(
+            name="embeddings",
+            shape=(self.vocab_size, self.d_model),
+            initializer=keras.initializers.RandomNormal(stddev=self.d_model**-0.5),
+        )
+
+    def __call__(self, inputs: Tensor, reverse: bool = False, **kwargs: Any) -> Tensor:
+        # `keras.Input` is float by default. Such ids are cast before a half-precision policy can
+        # round them, and so that `compute_mask`, which is not told the direction, sees it.
+        if not hasattr(inputs, "dtype"):
+            inputs = ops.convert_to_tensor(inputs)
+        if not reverse and is_float(inputs):
+            inputs = ops.cast(inputs, "int32")
+        return super().__call__(inputs, reverse=reverse, **kwargs)
+
+    def call(self, inputs: Tensor, reverse: bool = False) -> Tensor:
+        self._output_shape(inputs.shape, reverse)
+        return self._logits(inputs) if reverse else self._look_up(inputs)
+
+    def _look_up(self, ids: Tensor) -> Tensor:
+        if (values := concrete_values(ids)) is not None:
+            check_ids(values, self.vocab_size, f"layer '{self.name}'")
+        vectors = ops.cast(ops.take(self.embeddings, ids, axis=0), self.compute_dtype)
+        return vectors * self.d_model**0.5 if self.scale else vectors
+
+    def _logits(self, vectors: Tensor) -> Tensor:
+        table = ops.transpose(ops.cast(self.embeddings, self.compute_dtype))
+        return per_position(lambda flat: ops.matmul(flat, table), vectors)
+
+    def compute_mask(self, inputs: Tensor, previous_mask: Tensor = None) -> Tensor:
+        if is_float(inputs) or self.pad_id is None:
+            return previous_mask
+        real = ops.not_equal(inputs, self.pad_id)
+        if self.mask_first:
+            return real
+        return ops.concatenate([ops.ones_like(real[:, :1], "bool"), real[:, 1:]], axis=1)
+
+    def _output_shape(self, shape: Shape, reverse: bool) -> Shape:
+        if reverse and shape[-1] != self.d_model:
+            raise InputError(
+                f"With reverse=True, '{self.name}' takes vectors of shape [..., {self.d_model}]. "
+                f"Received shape: {tuple(shape)}"
+            )
+        if not reverse and len(shape) != 2:
+            raise InputError(
+                f"'{self.name}' takes ids of shape [batch, time]. Received shape: {tuple(shape)}"
+            )
+        return (*shape[:-1], self.vocab_size) if reverse else (*shape, self.d_model)
+
+    def compute_output_shape(self, inputs_shape: Shape) -> Shape:
+        return self._output_shape(inputs_shape, reverse=False)
+
+    def compute_output_spec(self, inputs: Tensor, reverse: bool = False, **_: Any) -> Tensor:
+        return keras.KerasTensor(self._output_shape(inputs.shape, reverse), self.compute_dtype)
+
+    def get_config(self) -> dict[str, Any]:
+        names = ("vocab_size", "d_model", "pad_id", "scale", "mask_first")
+        return {**super().get_config(), **{name: getattr(self, name) for name in names}}
+
+
+@register
+class PositionalEmbedding(TokenEmbedding):
+    """The paper's input layer: `TokenEmbedding`, plus `PositionEncoding`, then dropout.
+
+    Args:
+        vocab_size: Rows of the token table.
+        d_model: Width of the vectors.
+        dropout: Rate on the sum of tokens and positions.
+        positions: `"sinusoidal"` (the paper's), `"sinusoidal_halves"` or `"learned"`.
+        max_length: Rows of a learned position table.
+        pad_id: The id to mask, or None for no mask.
+        scale: Whether to multiply the token vectors by sqrt(d_model).
+        mask_first: False never masks position 0, for a decoder that starts with the pad id.
+
+    `layer(ids)` maps `[batch, time]` to `[batch, time, d_model]` with a mask, and
+    `layer(vectors, reverse=True)` gives logits from the same table.
+    """
+
+    def __init__(
+        self,
+        vocab_size: int,
+        d_model: int,
+        dropout: float = 0.0,
+        *,
+        positions: str = "sinusoidal",
+        max_length: int | None = None,
+        pad_id: int | None = 0,
+        scale: bool = True,
+        mask_first: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(
+            vocab_size, d_model, pad_id=pad_id, scale=scale, mask_first=mask_first, **kwargs
+        )
+        check_rates(dropout=dropout)
+        self.max_length = max_length
+        self.positions = PositionEncoding(positions, max_length, **inherited(self, "positions"))
+        self.dropout = keras.layers.Dropout(dropout, **inherited(self, "dropout"))
+
+    def build(self, inputs_shape: Shape | None = None) -> None:
+        super().build(inputs_shape)
+        self.positions.build((None, None, self.d_model))
+
+    def call(self, inputs: Tensor, reverse: bool = False, training: bool | None = None) -> Tensor:
+        outputs = super().call(inputs, reverse)
+        return outputs if reverse else self.dropout(self.positions(outputs), training=training)
+
+    def start_decoding(
+        self, decoding: Decoding, inputs: Tensor, reverse: bool = False
+    ) -> tuple[LayerStep, Any]:
+        add_position, empty = self.positions.start_decoding(decoding, inputs)
+
+        def step(index: Tensor, cache: Any, inputs: Tensor) -> tuple[Tensor, Any]:
+            if reverse:
+                return self._logits(inputs), cache
+            return add_position(index, cache, self._look_up(inputs))
+
+        return step, empty
+
+    def _output_shape(self, shape: Shape, reverse: bool) -> Shape:
+        output_shape = super()._output_shape(shape, reverse)
+        return output_shape if reverse else self.positions.compute_output_shape(output_shape)
+
+    def get_config(self) -> dict[str, Any]:
+        return {
+            **super().get_config(),
+            "dropout": self.dropout.rate,
+            "positions": self.positions.kind,
+            "max_length": self.max_length,
+        }

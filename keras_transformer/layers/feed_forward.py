@@ -1,0 +1,115 @@
+"""The position-wise feed-forward network."""
+
+from collections.abc import Callable
+from typing import Any
+
+import keras
+
+from keras_transformer.backend.tensors import Shape, Tensor
+from keras_transformer.errors import InputError
+from keras_transformer.layers.base import (
+    built_dense,
+    check_positive,
+    check_rates,
+    inherited,
+    per_position,
+    register,
+    sequence_width,
+)
+
+__all__ = ["FeedForward"]
+
+Activation = str | Callable[[Tensor], Tensor]
+
+_GATED = {"swiglu": "silu", "geglu": "gelu", "geglu_tanh": "gelu_tanh", "reglu": "relu"}
+
+
+def _gelu_tanh(inputs: Tensor) -> Tensor:
+    return keras.activations.gelu(inputs, approximate=True)
+
+
+def resolve_activation(activation: Activation) -> tuple[Callable[[Tensor], Tensor], bool]:
+    """The function, and whether it gates a second projection."""
+    if callable(activation):
+        return activation, False
+    name = _GATED.get(activation, activation)
+    try:
+        function = _gelu_tanh if name == "gelu_tanh" else keras.activations.get(name)
+    except ValueError:
+        raise InputError(
+            f"`activation` must be a Keras activation, 'gelu_tanh' or one of {', '.join(_GATED)}. "
+            f"Received: {activation!r}"
+        ) from None
+    return function, activation in _GATED
+
+
+def deserialize_activation(activation: Activation | dict[str, Any]) -> Activation:
+    """Keras stores a user's function in a config as a dict."""
+    if isinstance(activation, dict):
+        return keras.saving.deserialize_keras_object(activation)
+    return activation
+
+
+@register
+class FeedForward(keras.Layer):
+    """activation(x W1 + b1) W2 + b2, at each position.
+
+    Args:
+        ff_dim: Width of the hidden layer.
+        activation: A Keras activation or its name; `"gelu_tanh"` for GELU's tanh form; or a gated
+            unit (Shazeer, 2020): `"swiglu"`, `"geglu"`, `"geglu_tanh"` or `"reglu"`.
+        dropout: Rate on the hidden layer.
+        use_bias: Whether the projections have biases.
+
+    Takes and returns `[batch, time, width]`, and passes the mask on.
+    """
+
+    def __init__(
+        self,
+        ff_dim: int,
+        activation: Activation = "relu",
+        dropout: float = 0.0,
+        *,
+        use_bias: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        check_positive(ff_dim=ff_dim)
+        check_rates(dropout=dropout)
+        self.ff_dim = ff_dim
+        self.activation = deserialize_activation(activation)
+        self.use_bias = use_bias
+        self._activate, self._gated = resolve_activation(self.activation)
+        self.dropout = keras.layers.Dropout(dropout, **inherited(self, "dropout"))
+        self.supports_masking = True
+
+    def build(self, inputs_shape: Shape) -> None:
+        width = sequence_width("inputs", inputs_shape)
+        self.inner_dense = built_dense(self, "inner", width, self.ff_dim, use_bias=self.use_bias)
+        if self._gated:
+            self.gate_dense = built_dense(self, "gate", width, self.ff_dim, use_bias=self.use_bias)
+        self.output_dense = built_dense(self, "output", self.ff_dim, width, use_bias=self.use_bias)
+
+    def call(self, inputs: Tensor, training: bool | None = None) -> Tensor:
+        def network(flat: Tensor) -> Tensor:
+            return self.output_dense(self.dropout(self._hidden(flat), training=training))
+
+        sequence_width("inputs", inputs.shape, self.output_dense.units)
+        return per_position(network, inputs)
+
+    def _hidden(self, inputs: Tensor) -> Tensor:
+        if self._gated:
+            return self._activate(self.gate_dense(inputs)) * self.inner_dense(inputs)
+        return self._activate(self.inner_dense(inputs))
+
+    def compute_output_shape(self, inputs_shape: Shape) -> Shape:
+        return inputs_shape
+
+    def get_config(self) -> dict[str, Any]:
+        return {
+            **super().get_config(),
+            "ff_dim": self.ff_dim,
+            "activation": self.activation,
+            "dropout": self.dropout.rate,
+            "use_bias": self.use_bias,
+        }

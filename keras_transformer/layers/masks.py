@@ -1,0 +1,57 @@
+"""Padding, causal and explicit masks, brought to one form: `[batch, heads, queries, keys]`."""
+
+import functools
+
+import keras
+from keras import ops
+
+from keras_transformer.backend.tensors import Shape, Tensor
+from keras_transformer.errors import InputError
+
+__all__: list[str] = []
+
+
+def visible_keys(attention_mask: Tensor, *padding_masks: Tensor) -> Tensor:
+    """Where all the given masks allow attention; None if there is none."""
+    masks = [ops.cast(mask, "bool")[:, None, None] for mask in padding_masks if mask is not None]
+    if attention_mask is not None:
+        explicit = ops.cast(attention_mask, "bool")
+        while len(explicit.shape) < 4:
+            explicit = ops.expand_dims(explicit, -3)
+        masks.append(explicit)
+    return functools.reduce(ops.logical_and, masks) if masks else None
+
+
+def causal(visible: Tensor, query_positions: Tensor, key_positions: Tensor) -> Tensor:
+    """`visible`, less the keys that come after their query."""
+    past = (key_positions[None, :] <= query_positions[:, None])[None, None]
+    return past if visible is None else ops.logical_and(visible, past)
+
+
+def check_broadcasts(name: str, tensor: Tensor, *allowed: Shape) -> None:
+    """The tensor, if given, must broadcast to the one of the `allowed` shapes that has its rank."""
+
+    def fits(shape: Shape) -> bool:
+        return len(tensor.shape) == len(shape) and all(
+            given in (1, None) or wanted in (given, None)
+            for given, wanted in zip(tensor.shape, shape, strict=True)
+        )
+
+    if tensor is not None and not any(map(fits, allowed)):
+        raise InputError(
+            f"`{name}` must broadcast to {' or '.join(map(str, allowed))}. "
+            f"Received shape: {tuple(tensor.shape)}"
+        )
+
+
+class _MaskReader(keras.Layer):
+    def call(self, inputs: Tensor, mask: Tensor = None) -> Tensor:
+        return mask
+
+    def compute_mask(self, inputs: Tensor, previous_mask: Tensor) -> None:
+        return None
+
+
+def mask_of(tensor: Tensor) -> Tensor:
+    """The Keras mask on a tensor. Under `jax.jit` it can only be had as a layer's argument."""
+    return _MaskReader(name="mask_reader", autocast=False)(tensor)

@@ -1,0 +1,71 @@
+"""The "Add & Norm" around every sub-layer."""
+
+from typing import Any
+
+import keras
+from keras import ops
+
+from keras_transformer.backend.tensors import Shape, Tensor
+from keras_transformer.layers.base import inherited, register
+
+__all__ = ["RMSNormalization"]
+
+NORMALIZATIONS = ("layer", "rms")
+
+
+@register
+class RMSNormalization(keras.Layer):
+    """x / sqrt(mean(x^2) + epsilon) times a learned scale, over the last axis, in float32.
+
+    Unlike Keras's layer of this name, it passes the mask on.
+
+    Args:
+        epsilon: Keeps the division finite.
+    """
+
+    def __init__(self, epsilon: float = 1e-5, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.epsilon = epsilon
+        self.supports_masking = True
+
+    def build(self, inputs_shape: Shape) -> None:
+        self.scale = self.add_weight(
+            name="scale", shape=inputs_shape[-1:], initializer="ones", autocast=False
+        )
+
+    def call(self, inputs: Tensor) -> Tensor:
+        outputs = ops.rms_normalization(inputs, self.scale, epsilon=self.epsilon)
+        return ops.cast(outputs, self.compute_dtype)
+
+    def compute_output_shape(self, inputs_shape: Shape) -> Shape:
+        return inputs_shape
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "epsilon": self.epsilon}
+
+
+def make_normalization(kind: str, epsilon: float, use_bias: bool, **kwargs: Any) -> keras.Layer:
+    if kind == "rms":
+        return RMSNormalization(epsilon, **kwargs)
+    return keras.layers.LayerNormalization(epsilon=epsilon, center=use_bias, **kwargs)
+
+
+class Residual(keras.Layer):
+    """The two ends of a residual connection: `residual(x, sublayer(residual.enter(x)))`."""
+
+    def __init__(self, norm: keras.Layer, norm_first: bool, dropout: float, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.norm = norm
+        self.norm_first = norm_first
+        self.dropout = keras.layers.Dropout(dropout, **inherited(self, "dropout"))
+        self.supports_masking = True
+
+    def build(self, inputs_shape: Shape) -> None:
+        self.norm.build(inputs_shape)
+
+    def enter(self, inputs: Tensor) -> Tensor:
+        return self.norm(inputs) if self.norm_first else inputs
+
+    def call(self, inputs: Tensor, update: Tensor, training: bool | None = None) -> Tensor:
+        total = inputs + self.dropout(update, training=training)
+        return total if self.norm_first else self.norm(total)

@@ -1,0 +1,188 @@
+"""The model class: a functional graph that can also search, score and translate."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+
+from keras_transformer.decoding.generator import Generator, SpecialIds
+from keras_transformer.decoding.graph import named_inputs, producer
+from keras_transformer.decoding.options import DecodingOptions
+from keras_transformer.decoding.runner import Runner, Scores
+from keras_transformer.decoding.task import Hypotheses
+from keras_transformer.errors import DataWarning
+from keras_transformer.fitting.token_fit import TokenFit
+from keras_transformer.layers.base import register
+from keras_transformer.model.translation import Translation, Translator
+from keras_transformer.model.wiring import check_assets, with_assets
+from keras_transformer.text.tokenizer import BaseTokenizer
+
+__all__ = ["Seq2Seq"]
+
+
+@register
+class Seq2Seq(TokenFit, keras.Model):
+    """A functional model from a source and the target so far to the next token's logits.
+
+    Any such graph gets a loss per real token, exact distributed training, cached search and
+    export. One `.keras` file holds it whole, with its tokenizers.
+
+    Args:
+        inputs: `{"source": ..., "target": ...}`. The source is ids or float features, and any
+            further inputs belong to it. With `target` alone, the model is decoder-only.
+        outputs: Logits, `[batch, time, vocabulary]`.
+        name: The model's name.
+        tokenizer: Gives the model text: a `Tokenizer`, or one of keras-nlp's.
+        source_tokenizer: For a separate source vocabulary.
+        pad_id, start_id, end_id: By default the tokenizer's, or else 0, 2 and 3.
+        decoding: The model's own defaults for `generate`, `translate` and `export`.
+    """
+
+    def __init__(
+        self,
+        inputs: Any,
+        outputs: Any,
+        name: str | None = None,
+        *,
+        tokenizer: Any = None,
+        source_tokenizer: Any = None,
+        pad_id: int | None = None,
+        start_id: int | None = None,
+        end_id: int | None = None,
+        decoding: DecodingOptions | None = None,
+        **kwargs: Any,
+    ) -> None:
+        named_inputs(inputs)
+        logits = with_assets(
+            outputs,
+            tokenizer=tokenizer,
+            source_tokenizer=source_tokenizer,
+            pad_id=pad_id,
+            start_id=start_id,
+            end_id=end_id,
+            decoding=decoding,
+        )
+        super().__init__(inputs, logits, name=name, **kwargs)
+        assets = producer(self.outputs[0]).operation
+        generator = Generator(self, SpecialIds(assets.pad_id, assets.start_id, assets.end_id))
+        check_assets(assets, generator)
+        self._translator = Translator(assets, generator, Runner(self, generator))
+
+    @classmethod
+    def from_model(cls, model: keras.Model, **kwargs: Any) -> "Seq2Seq":
+        """Wraps a plain model with `source` and `target` inputs, and shares its weights.
+
+        Takes the keyword arguments of `Seq2Seq`. A subclassed model is taken to read a dict of
+        ids; it shows no graph, so it decodes without a cache.
+        """
+        if getattr(model, "inputs", None):
+            return cls(model.input, model.output, **kwargs)
+        inputs = {name: keras.Input((None,), dtype="int32", name=name) for name in _INPUTS}
+        return cls(inputs, model(inputs), **kwargs)
+
+    @property
+    def tokenizer(self) -> BaseTokenizer | None:
+        """The target's tokenizer, if the model has one."""
+        return self._translator.assets.tokenizer
+
+    @property
+    def source_tokenizer(self) -> BaseTokenizer | None:
+        """The source's tokenizer, which may be the target's; None if the model reads no text."""
+        return self._translator.source_tokenizer
+
+    @property
+    def pad_id(self) -> int:
+        return self._translator.assets.pad_id
+
+    @property
+    def start_id(self) -> int:
+        return self._translator.assets.start_id
+
+    @property
+    def end_id(self) -> int:
+        return self._translator.assets.end_id
+
+    @property
+    def decoding(self) -> DecodingOptions:
+        """The defaults for `generate`, `translate` and `export`; saved with the model."""
+        return self._translator.assets.decoding
+
+    @decoding.setter
+    def decoding(self, options: DecodingOptions) -> None:
+        self._translator.assets.decoding = options
+
+    def fit(self, x: Any = None, y: Any = None, *args: Any, **kwargs: Any) -> Any:
+        """As `keras.Model.fit`, on `make_dataset(...)` or on arrays of shifted ids and labels."""
+        self._translator.generator.check_arrays(x, y)
+        self._translator.generator.forget_verdict()
+        return super().fit(x, y, *args, **kwargs)
+
+    def generate(self, source: Any, *, prefix: Any = None, **options: Any) -> Hypotheses:
+        """Searches for, or samples, the target's ids.
+
+        Args:
+            source: Padded ids or features, a list of rows of any lengths, or a dict by input name.
+                For a decoder-only model these are the prompts, which follow the start token and
+                are neither returned, scored nor counted in any length.
+            prefix: Ids that each row's output must begin with, padded or as a list of rows.
+            **options: See `DecodingOptions`: `beam_size`, `n_best`, `max_length`,
+                `length_penalty` and so on.
+
+        Returns:
+            `Hypotheses` of NumPy arrays; inside a `tf.function`, of tensors.
+        """
+        translator = self._translator
+        return translator.runner.generate(source, prefix, translator.options(options))
+
+    def translate(
+        self, texts: Any, *, prefixes: Sequence[str] | None = None, **options: Any
+    ) -> list[str]:
+        """The best output for each text, in order; blank for blank.
+
+        Args:
+            texts: A list of strings; for a model that reads no text, what `generate` takes.
+            prefixes: For each, text that its output must begin with.
+            **options: See `DecodingOptions`.
+        """
+        best = [found[0] for found in self.translate_n_best(texts, prefixes=prefixes, **options)]
+        settings = self._translator.options(options)
+        if cut := [at for at, found in enumerate(best) if found.source_cut]:
+            limit = self._translator.source_limit(settings)
+            _warn(f"cut to {limit} tokens (`max_source_length`)", cut)
+        if settings.max_length is None and (capped := [i for i, t in enumerate(best) if t.truncated]):
+            _warn("not finished at the length cap (raise `max_length`)", capped)
+        return [found.text for found in best]
+
+    def translate_n_best(
+        self, texts: Any, *, prefixes: Sequence[str] | None = None, **options: Any
+    ) -> list[list[Translation]]:
+        """As `translate`, but gives up to `n_best` outputs for each text, with their scores."""
+        return self._translator.translate(texts, prefixes, self._translator.options(options))
+
+    def score(self, source: Any, target: Any) -> Scores:
+        """The log-probability of given targets, per token and per sentence.
+
+        Args:
+            source: Strings, or what `generate` takes; None for a decoder-only model.
+            target: Strings, or ids in the form that `generate` returns: no start token, an end
+                token, then padding.
+        """
+        translator = self._translator
+        if _is_text(source):
+            rows, _ = translator.source_ids(source, limit=2**31)
+            source = [row or [(self.source_tokenizer or translator.tokenizer).end_id] for row in rows]
+        labels = translator.label_ids(target) if _is_text(target) else target
+        return translator.runner.score({} if source is None else source, labels)
+
+
+_INPUTS = ("source", "target")
+
+
+def _is_text(rows: Any) -> bool:
+    return isinstance(rows, str | list | tuple) and any(isinstance(row, str) for row in rows)
+
+
+def _warn(what: str, indices: list[int]) -> None:
+    shown = ", ".join(map(str, indices[:5])) + (", ..." if len(indices) > 5 else "")
+    warnings.warn(f"{len(indices)} text(s) {what}: index {shown}.", DataWarning, stacklevel=3)

@@ -1,0 +1,4 @@
+from typing import Any
+
+def as_tokenizer(tokenizer: Any) -> Any:
+    return tokenizer

@@ -1,0 +1,22 @@
+"""SentencePiece as TensorFlow ops that TF Serving links."""
+
+import tensorflow as tf
+import tensorflow_text
+
+__all__: list[str] = []
+
+
+class SentencePieceGraph(tf.Module):
+    def __init__(self, proto: bytes) -> None:
+        super().__init__()
+        # Not FastSentencepieceTokenizer, which has no byte fallback and splits BPE differently.
+        self._tokenizer = tensorflow_text.SentencepieceTokenizer(proto)
+
+    def encode(self, texts: tf.Tensor) -> tf.RaggedTensor:
+        return self._tokenizer.tokenize(texts)
+
+    def encode_source(self, texts: tf.Tensor) -> tf.RaggedTensor:
+        return self.encode(texts)
+
+    def decode(self, ids: tf.RaggedTensor) -> tf.Tensor:
+        return self._tokenizer.detokenize(ids)

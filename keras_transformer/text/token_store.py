@@ -1,0 +1,128 @@
+"""A corpus as token ids on disk, where any pair can be read without holding the rest."""
+
+import dataclasses
+import itertools
+import os
+import tempfile
+import weakref
+from collections.abc import Iterable
+
+import numpy as np
+
+from keras_transformer.errors import InputError
+from keras_transformer.text.framing import frame_sources, frame_targets
+from keras_transformer.text.tokenizer import BaseTokenizer
+
+__all__: list[str] = []
+
+_CHUNK = 10_000
+_NAMED = 5  # How many skipped pairs a report points to.
+_ITEM = np.dtype("int32")
+
+
+@dataclasses.dataclass
+class _Skipped:
+    count: int = 0
+    first: list[int] = dataclasses.field(default_factory=list)
+
+    def add(self, number: int) -> None:
+        self.count += 1
+        if len(self.first) < _NAMED:
+            self.first.append(number)
+
+    def __str__(self) -> str:
+        more = ", ..." if self.count > len(self.first) else ""
+        return f"(pair {', '.join(map(str, self.first))}{more})"
+
+
+class TokenStore:
+    """Pairs ranked by length, where a pair's length is that of its longer side.
+
+    Each chunk of the corpus is written as one run per length, of `[2, length]` records padded with
+    -1. Memory holds only where the runs lie. The file has no name, so even a killed process leaves
+    nothing behind; it lies in the system's temporary folder (`TMPDIR`).
+    """
+
+    def __init__(
+        self,
+        pairs: Iterable[tuple[str, str]],
+        tokenizer: BaseTokenizer,
+        source_tokenizer: BaseTokenizer,
+        max_length: int,
+    ) -> None:
+        self._tokenizer, self._source_tokenizer = tokenizer, source_tokenizer
+        self._max_length = max_length
+        self._empty, self._overlong = _Skipped(), _Skipped()
+        self.pairs_read = self.source_tokens = self.target_tokens = 0
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        runs = self._write(pairs)
+        self._lengths, counts, self._offsets = runs[np.argsort(runs[:, 0], kind="stable")].T
+        self._starts = np.concatenate([[0], np.cumsum(counts)])
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    def _write(self, pairs: Iterable[tuple[str, str]]) -> np.ndarray:
+        """Returns `[runs, 3]`: each run's length, count of records and offset."""
+        remaining, runs = iter(pairs), []
+        while chunk := list(itertools.islice(remaining, _CHUNK)):
+            by_length = self._usable_by_length(chunk)
+            runs.append(np.array([self._write_run(*item) for item in by_length.items()], "int64"))
+        self._file.flush()
+        if not any(map(len, runs)):
+            raise InputError(f"There is no usable pair. {self.report() or 'The corpus is empty.'}")
+        return np.concatenate([chunk_runs.reshape(-1, 3) for chunk_runs in runs])
+
+    def _usable_by_length(self, chunk: list[tuple[str, str]]) -> dict[int, list[list[int]]]:
+        sources = frame_sources(self._source_tokenizer, [pair[0] for pair in chunk])
+        targets = frame_targets(self._tokenizer, [pair[1] for pair in chunk])
+        by_length: dict[int, list[list[int]]] = {}
+        for source, target in zip(sources, targets, strict=True):
+            self.pairs_read += 1
+            length = max(len(source), len(target))
+            if not source or not target:
+                self._empty.add(self.pairs_read)
+            elif length > self._max_length:
+                self._overlong.add(self.pairs_read)
+            else:
+                self.source_tokens += len(source)
+                self.target_tokens += len(target)
+                by_length.setdefault(length, []).extend((source, target))
+        return by_length
+
+    def _write_run(self, length: int, sides: list[list[int]]) -> tuple[int, int, int]:
+        records = np.full((len(sides), length), -1, _ITEM)
+        filled = np.arange(length) < np.fromiter(map(len, sides), int)[:, None]
+        records[filled] = np.fromiter(itertools.chain.from_iterable(sides), _ITEM)
+        offset = self._file.tell()
+        self._file.write(records.tobytes())
+        return length, len(sides) // 2, offset
+
+    def report(self) -> str | None:
+        """What was left out, if anything."""
+        reasons = {
+            "with an empty side": self._empty,
+            f"longer than {self._max_length} tokens": self._overlong,
+        }
+        parts = [f"{left.count} {why} {left}" for why, left in reasons.items() if left.count]
+        return f"Of {self.pairs_read} pairs, skipped {' and '.join(parts)}." if parts else None
+
+    def counts_by_length(self) -> dict[int, int]:
+        """In ascending order of length, which is the order of the ranks."""
+        counts = np.bincount(self._lengths, np.diff(self._starts))
+        return {int(length): int(counts[length]) for length in np.flatnonzero(counts)}
+
+    def read(self, ranks: np.ndarray, width: int) -> np.ndarray:
+        """`[len(ranks), 2, width]`: source and target ids, padded with -1."""
+        runs = np.searchsorted(self._starts, ranks, side="right") - 1
+        lengths = self._lengths[runs]
+        sizes = 2 * lengths * _ITEM.itemsize
+        offsets = self._offsets[runs] + (ranks - self._starts[runs]) * sizes
+        # Read, not mapped: mapped pages would count as the process's memory.
+        descriptors = itertools.repeat(self._file.fileno())
+        data = b"".join(map(os.pread, descriptors, sizes.tolist(), offsets.tolist()))
+        records = np.full((len(ranks), 2, width), -1, _ITEM)
+        stored = np.broadcast_to(np.arange(width) < lengths[:, None, None], records.shape)
+        records[stored] = np.frombuffer(data, _ITEM)
+        return records
