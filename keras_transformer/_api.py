@@ -3,7 +3,13 @@
 from keras_transformer.decoding.options import DecodingOptions
 from keras_transformer.decoding.runner import Scores
 from keras_transformer.decoding.task import Hypotheses
-from keras_transformer.errors import DataWarning, DecodingWarning, InputError, TrainingError
+from keras_transformer.errors import (
+    DataWarning,
+    DecodingWarning,
+    ExportError,
+    InputError,
+    TrainingError,
+)
 from keras_transformer.fitting.exact_fit import ExactFit
 from keras_transformer.fitting.loss import SequenceLoss
 from keras_transformer.fitting.metrics import Perplexity, TokenAccuracy
@@ -21,9 +27,15 @@ from keras_transformer.model.config import TransformerConfig
 from keras_transformer.model.loading import load_model
 from keras_transformer.model.seq2seq import Seq2Seq
 from keras_transformer.model.translation import Translation
+from keras_transformer.serving.export import export
+from keras_transformer.serving.exported import ExportedModel
+from keras_transformer.serving.status import Status
 from keras_transformer.text.corpus import Corpus, read_pairs
 from keras_transformer.text.dataset import make_dataset
 from keras_transformer.text.tokenizer import BaseTokenizer, Tokenizer
+from keras_transformer.training.config_file import read_config
+from keras_transformer.training.recipe import Recipe
+from keras_transformer.training.run import train
 
 __all__ = [
     "AlibiBias",
@@ -36,6 +48,8 @@ __all__ = [
     "DecodingWarning",
     "EncoderBlock",
     "ExactFit",
+    "ExportError",
+    "ExportedModel",
     "FeedForward",
     "Hypotheses",
     "InputError",
@@ -45,10 +59,12 @@ __all__ = [
     "PositionEncoding",
     "PositionalEmbedding",
     "RMSNormalization",
+    "Recipe",
     "RelativePositionBias",
     "Scores",
     "Seq2Seq",
     "SequenceLoss",
+    "Status",
     "TokenAccuracy",
     "TokenEmbedding",
     "Tokenizer",
@@ -57,7 +73,10 @@ __all__ = [
     "Translation",
     "WarmupSchedule",
     "build_transformer",
+    "export",
     "load_model",
     "make_dataset",
+    "read_config",
     "read_pairs",
+    "train",
 ]

@@ -1,6 +1,6 @@
 """The errors and warnings that the package raises on purpose."""
 
-__all__ = ["DataWarning", "DecodingWarning", "InputError", "TrainingError"]
+__all__ = ["DataWarning", "DecodingWarning", "ExportError", "InputError", "TrainingError"]
 
 
 class InputError(ValueError):
@@ -9,6 +9,10 @@ class InputError(ValueError):
 
 class TrainingError(RuntimeError):
     """A run cannot go on. Its last good checkpoint is intact."""
+
+
+class ExportError(RuntimeError):
+    """An export did not answer as its model does, and was not published."""
 
 
 class DataWarning(UserWarning):

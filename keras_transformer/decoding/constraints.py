@@ -9,7 +9,9 @@ from keras_transformer.decoding.task import IMPOSSIBLE, Task, flat_index
 __all__: list[str] = []
 
 
-def next_log_probs(logits: Tensor, history: Tensor, index: Tensor, task: Task, width: int) -> Tensor:
+def next_log_probs(
+    logits: Tensor, history: Tensor, index: Tensor, task: Task, width: int
+) -> Tensor:
     """`[rows, vocab]` logits and `[rows, time]` tokens so far -> `[batch, width, vocab]`."""
     vocab = logits.shape[-1]
     model = ops.log_softmax(logits)

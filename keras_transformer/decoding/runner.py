@@ -35,9 +35,10 @@ class Scores(NamedTuple):
     per_sentence: Any
 
 
-def row_seeds(seed: int | None, count: int) -> np.ndarray:
-    base = secrets.randbits(32) if seed is None else seed
-    return ((base * _SEED_STRIDE % 2**32 + np.arange(count)) % 2**32).astype("uint32").view("int32")
+def row_seeds(seed: int | None, count: int, first: int = 0) -> np.ndarray:
+    """An int32 seed for each of the rows from `first` on."""
+    base = (secrets.randbits(32) if seed is None else int(seed)) * _SEED_STRIDE % 2**32
+    return (base + first + np.arange(count)).astype("int32")
 
 
 class Runner:
@@ -88,7 +89,9 @@ class Runner:
         source = source if isinstance(source, dict) else {"source": source}
         rows = ops.arange(ops.shape(tree.flatten(source or prefix)[0])[0], dtype="int32")
         if prefix is not None:
-            prefix = ops.where(ops.equal(prefix, generator.ids.pad_id), -1, ops.cast(prefix, "int32"))
+            prefix = ops.where(
+                ops.equal(prefix, generator.ids.pad_id), -1, ops.cast(prefix, "int32")
+            )
         seeds = rows + int(row_seeds(options.seed, 1)[0])
         return generator.search(generator.request(source, prefix, seeds, options), options)
 
@@ -159,7 +162,9 @@ class Runner:
         if "source" not in source.timed or not self._generator.verdict.ignores_padding:
             return arrays
         length = arrays["source"].shape[1]
-        return source.padded(arrays, max(min(_bucket(length), source.max_length or 2**31) - length, 0))
+        return source.padded(
+            arrays, max(min(_bucket(length), source.max_length or 2**31) - length, 0)
+        )
 
 
 def _bucket(size: int, least: int = 16) -> int:

@@ -4,6 +4,7 @@ from typing import Any
 
 from keras import ops
 
+from keras_transformer.backend.loops import FIXED_SHAPES
 from keras_transformer.decoding.beam import beam_search
 from keras_transformer.decoding.options import DecodingOptions
 from keras_transformer.decoding.sampling import follow_paths
@@ -23,18 +24,19 @@ def search(step: Step, cache: Any, task: Task) -> Hypotheses:
 
 
 def _tidy(found: Found, task: Task) -> Hypotheses:
-    """Drops the prompts, and pads every hypothesis from its end to `task.capacity`."""
+    """Drops the prompts, and pads every hypothesis from its end to the longest cap."""
     n_best = task.options.n_best
     possible = is_possible(found.scores)
     lengths = ops.reshape(ops.where(possible, found.lengths, 0), (-1, 1))
-    positions = ops.arange(task.capacity, dtype="int32")[None]
+    time = task.capacity if FIXED_SHAPES else ops.max(ops.pad(task.max_length, [[0, 1]]))
+    positions = ops.arange(time, dtype="int32")[None]
     columns = positions + ops.zeros_like(lengths)
     if task.prompt_length is not None:
         columns += ops.repeat(task.prompt_length, n_best)[:, None]
     tokens = pick(found.tokens, ops.minimum(columns, ops.shape(found.tokens)[1] - 1))
     tokens = ops.where(positions < lengths, tokens, task.pad_id)
     return Hypotheses(
-        tokens=ops.reshape(tokens, (task.batch_size, n_best, task.capacity)),
+        tokens=ops.reshape(tokens, (task.batch_size, n_best, time)),
         scores=ops.where(possible, found.scores, IMPOSSIBLE),
         truncated=ops.logical_and(possible, found.truncated),
     )

@@ -150,7 +150,9 @@ class Source:
             if name == "source" and self.takes_ids:
                 size = table_size(self.embedding) if self.embedding else 2
                 return rng.choice(np.delete(np.arange(size), self.pad_value), shape)
-            return rng.normal(size=shape) if is_float(spec) and "mask" not in name else np.ones(shape)
+            return (
+                rng.normal(size=shape) if is_float(spec) and "mask" not in name else np.ones(shape)
+            )
 
         return {name: draw(name, spec).astype(spec.dtype) for name, spec in self.inputs.items()}
 

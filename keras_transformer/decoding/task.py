@@ -58,8 +58,10 @@ class Task:
         return ops.shape(self.max_length)[0]
 
     def length_at(self, index: Tensor) -> Tensor:
-        """`[batch, 1]`: each output's length once position `index` is filled; below 1 in a prompt."""
-        given = ops.zeros_like(self.max_length) if self.prompt_length is None else self.prompt_length
+        """`[batch, 1]`: each output's length with position `index` filled; below 1 in a prompt."""
+        given = (
+            ops.zeros_like(self.max_length) if self.prompt_length is None else self.prompt_length
+        )
         return (index + 1 - given)[:, None]
 
     def normalize(self, log_probs: Tensor, lengths: Tensor) -> Tensor:

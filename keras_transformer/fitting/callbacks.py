@@ -75,6 +75,17 @@ class _ValidateOnAverage(keras.callbacks.Callback):
         self._swap.close()
 
 
+class KeepRawWeights(keras.callbacks.Callback):
+    """Undoes the moving average that `fit` leaves in the model, so that training can go on."""
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        self._raw = self.model.get_weights() if keeps_average(self.model) else None
+
+    def on_train_end(self, logs: Any = None) -> None:
+        if self._raw is not None:
+            self.model.set_weights(self._raw)
+
+
 class _StopTogether(keras.callbacks.Callback):
     """A worker that stopped alone would leave the others waiting for its gradients."""
 

@@ -32,7 +32,9 @@ def token_weights(labels: Tensor, sample_weight: Tensor, *ignored_ids: int) -> T
 class PerTokenLoss(keras.losses.Loss):
     """Divides by the real tokens' weight, where Keras's default divides by all positions."""
 
-    def __init__(self, pad_id: int, reduction: str = "mean_with_sample_weight", **kwargs: Any):
+    def __init__(
+        self, pad_id: int, reduction: str = "mean_with_sample_weight", **kwargs: Any
+    ) -> None:
         super().__init__(reduction=reduction, **kwargs)
         self.pad_id = pad_id
 

@@ -68,7 +68,9 @@ class TokenFit(ExactFit):
     ) -> Tensor:
         loss = super().compute_loss(x, y, y_pred, sample_weight, training)
         if self._loss_by_token is not None:
-            self._loss_by_token.metric.update_state(loss, self._loss_items(y, y_pred, sample_weight))
+            self._loss_by_token.metric.update_state(
+                loss, self._loss_items(y, y_pred, sample_weight)
+            )
         return loss
 
     def compute_metrics(self, x: Any, y: Any, y_pred: Any, sample_weight: Any = None) -> Any:

@@ -47,7 +47,9 @@ class Updates:
 
     def _apply_sums(self) -> None:
         pairs = zip(self._sums, self._reached, strict=True)
-        self._apply([tf.math.divide_no_nan(total, self._items) if ok else None for total, ok in pairs])
+        self._apply(
+            [tf.math.divide_no_nan(total, self._items) if ok else None for total, ok in pairs]
+        )
         for variable in (*self._sums, self._items):
             variable.assign(tf.zeros_like(variable))
 

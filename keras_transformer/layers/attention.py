@@ -198,7 +198,9 @@ class MultiHeadAttention(keras.Layer):
 
     def _fused_mix(self, queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor) -> Tensor:
         if self._groups != self.num_heads:
-            keys, values = (ops.repeat(x, self.num_heads // self._groups, 1) for x in (keys, values))
+            keys, values = (
+                ops.repeat(x, self.num_heads // self._groups, 1) for x in (keys, values)
+            )
         if bias is not None:  # The kernels take it whole and in the compute dtype.
             bias = ops.maximum(bias, -3e4) if self.compute_dtype == "float16" else bias
             whole = (*ops.shape(queries)[:3], ops.shape(keys)[2])
@@ -304,7 +306,9 @@ class MultiHeadAttention(keras.Layer):
         **kwargs: Any,
     ) -> Any:
         bias, padding = kwargs.get("attention_bias"), kwargs.get("value_mask")
-        self._check_shapes(query, value, value if key is None else key, attention_mask, bias, padding)
+        self._check_shapes(
+            query, value, value if key is None else key, attention_mask, bias, padding
+        )
         outputs = keras.KerasTensor(self.compute_output_shape(query.shape), self.compute_dtype)
         if not return_attention_scores:
             return outputs

@@ -161,7 +161,9 @@ def _around(residual: Residual, sublayer: Attend, inputs: Tensor) -> Tensor:
     return residual(inputs, sublayer(residual.enter(inputs)))
 
 
-def _attending(attention: MultiHeadAttention, scores: dict[str, Tensor] | None, **bound: Any) -> Any:
+def _attending(
+    attention: MultiHeadAttention, scores: dict[str, Tensor] | None, **bound: Any
+) -> Any:
     """`attention` with `bound` filled in. Given `scores`, it leaves its weights there."""
     if scores is None:
         return functools.partial(attention, **bound)
@@ -279,9 +281,12 @@ class DecoderBlock(_Block):
         self_step, empty = self.self_attention.start_decoding(
             decoding, inputs, inputs, None, attention_mask, True, return_attention_scores
         )
-        cross_step = self.cross_attention and self.cross_attention.start_decoding(
-            decoding, inputs, memory, value_mask=memory_mask
-        )[0]
+        cross_step = (
+            self.cross_attention
+            and self.cross_attention.start_decoding(
+                decoding, inputs, memory, value_mask=memory_mask
+            )[0]
+        )
 
         def step(
             index: Tensor, cache: Any, inputs: Tensor, attention_bias: Tensor = None

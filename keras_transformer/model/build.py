@@ -16,10 +16,19 @@ from keras_transformer.text.tokenizer import BaseTokenizer
 
 __all__ = ["build_transformer"]
 
-_BLOCK_OPTIONS = (
-    "num_heads ff_dim dropout attention_dropout activation_dropout activation norm_first "
-    "normalization num_key_value_heads use_bias fused_attention"
-).split()
+_BLOCK_OPTIONS = [
+    "num_heads",
+    "ff_dim",
+    "dropout",
+    "attention_dropout",
+    "activation_dropout",
+    "activation",
+    "norm_first",
+    "normalization",
+    "num_key_value_heads",
+    "use_bias",
+    "fused_attention",
+]
 
 
 def build_transformer(

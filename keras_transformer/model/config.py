@@ -14,7 +14,13 @@ POSITIONS = ("sinusoidal", "learned", "rotary", "alibi", "relative")
 
 PRESETS: dict[str, dict[str, Any]] = {
     "tiny": {
-        "encoder_layers": 4, "decoder_layers": 4, "d_model": 128, "num_heads": 4, "ff_dim": 256, "dropout": 0.15, "norm_first": True,
+        "encoder_layers": 4,
+        "decoder_layers": 4,
+        "d_model": 128,
+        "num_heads": 4,
+        "ff_dim": 256,
+        "dropout": 0.15,
+        "norm_first": True,
     },
     "small": {"d_model": 256, "num_heads": 4, "ff_dim": 1024, "norm_first": True},
     "base": {},

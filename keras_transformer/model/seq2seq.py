@@ -150,7 +150,9 @@ class Seq2Seq(TokenFit, keras.Model):
         if cut := [at for at, found in enumerate(best) if found.source_cut]:
             limit = self._translator.source_limit(settings)
             _warn(f"cut to {limit} tokens (`max_source_length`)", cut)
-        if settings.max_length is None and (capped := [i for i, t in enumerate(best) if t.truncated]):
+        if settings.max_length is None and (
+            capped := [i for i, t in enumerate(best) if t.truncated]
+        ):
             _warn("not finished at the length cap (raise `max_length`)", capped)
         return [found.text for found in best]
 
@@ -171,7 +173,9 @@ class Seq2Seq(TokenFit, keras.Model):
         translator = self._translator
         if _is_text(source):
             rows, _ = translator.source_ids(source, limit=2**31)
-            source = [row or [(self.source_tokenizer or translator.tokenizer).end_id] for row in rows]
+            source = [
+                row or [(self.source_tokenizer or translator.tokenizer).end_id] for row in rows
+            ]
         labels = translator.label_ids(target) if _is_text(target) else target
         return translator.runner.score({} if source is None else source, labels)
 

@@ -42,7 +42,7 @@ def _single_output(outputs: Any) -> keras.KerasTensor:
     symbolic = len(flat) == 1 and isinstance(flat[0], keras.KerasTensor)
     if not symbolic or len(shapes[0]) != 3 or shapes[0][-1] is None:
         raise InputError(
-            f"The output must be one tensor of logits, [batch, time, vocabulary]. Received: {shapes}"
+            f"The output must be one tensor of logits [batch, time, vocabulary]. Received: {shapes}"
         )
     return flat[0]
 

@@ -43,12 +43,15 @@ class Batches:
         batch_tokens: int,
         max_length: int,
         seed: int = 0,
+        name: str = "pairs",
     ) -> None:
         check_positive(batch_tokens=batch_tokens, max_length=max_length)
         self._tokenizer = tokenizer
         self._source_tokenizer = source_tokenizer or tokenizer
         self._seed = seed % 2**63
-        self.store = TokenStore(as_pairs(pairs), tokenizer, self._source_tokenizer, max_length)
+        self.store = TokenStore(
+            as_pairs(pairs), tokenizer, self._source_tokenizer, max_length, name
+        )
         self._buckets = _plan(self.store.counts_by_length(), batch_tokens)
         self._starts = np.cumsum([0, *(bucket.batches for bucket in self._buckets)])
         if report := self.store.report():
@@ -75,7 +78,9 @@ class Batches:
         """The batch at `position` in the endless run of epochs."""
         return self.batch(*divmod(position, len(self)), shard, shards)
 
-    def _shuffled(self, places: np.ndarray, size: int, epoch: int | None, stream: int) -> np.ndarray:
+    def _shuffled(
+        self, places: np.ndarray, size: int, epoch: int | None, stream: int
+    ) -> np.ndarray:
         return places if epoch is None else permute(places, size, (self._seed, epoch, stream))
 
     def _teacher_forcing(self, source: np.ndarray, labels: np.ndarray) -> Batch:

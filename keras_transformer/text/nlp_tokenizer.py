@@ -1,4 +1,5 @@
 from typing import Any
 
+
 def as_tokenizer(tokenizer: Any) -> Any:
     return tokenizer

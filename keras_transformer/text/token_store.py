@@ -49,9 +49,10 @@ class TokenStore:
         tokenizer: BaseTokenizer,
         source_tokenizer: BaseTokenizer,
         max_length: int,
+        name: str,
     ) -> None:
         self._tokenizer, self._source_tokenizer = tokenizer, source_tokenizer
-        self._max_length = max_length
+        self._max_length, self._name = max_length, name
         self._empty, self._overlong = _Skipped(), _Skipped()
         self.pairs_read = self.source_tokens = self.target_tokens = 0
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
@@ -71,7 +72,7 @@ class TokenStore:
             runs.append(np.array([self._write_run(*item) for item in by_length.items()], "int64"))
         self._file.flush()
         if not any(map(len, runs)):
-            raise InputError(f"There is no usable pair. {self.report() or 'The corpus is empty.'}")
+            raise InputError(f"There are no usable {self._name}. {self.report() or ''}".strip())
         return np.concatenate([chunk_runs.reshape(-1, 3) for chunk_runs in runs])
 
     def _usable_by_length(self, chunk: list[tuple[str, str]]) -> dict[int, list[list[int]]]:
@@ -106,7 +107,9 @@ class TokenStore:
             f"longer than {self._max_length} tokens": self._overlong,
         }
         parts = [f"{left.count} {why} {left}" for why, left in reasons.items() if left.count]
-        return f"Of {self.pairs_read} pairs, skipped {' and '.join(parts)}." if parts else None
+        return (
+            f"Of {self.pairs_read} {self._name}, skipped {' and '.join(parts)}." if parts else None
+        )
 
     def counts_by_length(self) -> dict[int, int]:
         """In ascending order of length, which is the order of the ranks."""

@@ -141,7 +141,9 @@ class Tokenizer(BaseTokenizer):
         """
         check_positive(vocab_size=vocab_size, sample_size=sample_size)
         check_choice("kind", kind, KINDS)
-        sample = _reservoir(text_list(texts) if isinstance(texts, str) else texts, sample_size, seed)
+        sample = _reservoir(
+            text_list(texts) if isinstance(texts, str) else texts, sample_size, seed
+        )
         if not sample:
             raise InputError("There is no text to learn a vocabulary from: every line is empty.")
         return cls(_train(text_list(sample), vocab_size, kind))

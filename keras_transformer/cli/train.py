@@ -1,0 +1,78 @@
+"""Train a translator on parallel text, or resume its run."""
+
+import argparse
+from typing import Any
+
+from keras_transformer.cli.arguments import add_corpus, add_options, corpus, given
+from keras_transformer.cli.startup import library
+from keras_transformer.errors import InputError
+
+__all__: list[str] = []
+
+_BUDGET: dict[str, tuple[type, str, str]] = {
+    "epochs": (int, "N", "passes over the data"),
+    "steps": (int, "N", "updates of the weights"),
+    "minutes": (float, "N", "time spent training"),
+}
+_VOCABULARY: dict[str, tuple[type, str, str]] = {
+    "vocab_size": (int, "N", "most entries in the vocabulary"),
+    "vocab_kind": (str, "KIND", "bpe, unigram or char"),
+}
+_RECIPE: dict[str, tuple[type, str, str]] = {
+    **_VOCABULARY,
+    "batch_tokens": (int, "N", "tokens in a batch, over all devices"),
+    "accumulation": (int, "N", "batches added up for each update"),
+    "learning_rate": (float, "X", "the peak rate"),
+    "warmup_steps": (int, "N", "updates to reach it"),
+    "schedule": (str, "NAME", "cosine or inverse_sqrt"),
+    "clip_norm": (float, "X", "clip the gradient to this norm"),
+    "ema_momentum": (float, "X", "score and save a moving average of the weights"),
+    "precision": (str, "NAME", "float32, mixed_float16 or mixed_bfloat16"),
+    "max_length": (int, "N", "skip, and report, pairs with more tokens"),
+    "metric": (str, "NAME", "bleu, chrf or loss: picks the best model on the dev set"),
+    "eval_steps": (int, "N", "updates between evaluations"),
+    "patience": (int, "N", "stop after N evaluations without a new best"),
+    "checkpoint_steps": (int, "N", "updates between checkpoints"),
+    "seed": (int, "N", "decides weights, dropout and batches"),
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--out", required=True, metavar="RUN", help="the run's folder")
+    parser.add_argument("--preset", choices=("tiny", "small", "base", "big"), help="default: tiny")
+    parser.add_argument("--config", metavar="FILE", help="TOML or JSON settings; flags win")
+    parser.add_argument("--init", metavar="MODEL", help="fine-tune this model, with its tokenizer")
+    parser.add_argument("--strategy", choices=("auto", "mirrored", "multi-worker"), default="auto")
+    add_corpus(parser, dev=True)
+    budget = parser.add_argument_group("budget (default: the preset's)")
+    add_options(budget.add_mutually_exclusive_group(), _BUDGET)
+    recipe = parser.add_argument_group("recipe (defaults: the preset's)")
+    add_options(recipe, _RECIPE)
+    recipe.add_argument(
+        "--separate-vocabularies", action="store_true", default=None, help="one for each side"
+    )
+
+
+def run(arguments: argparse.Namespace) -> None:
+    pairs, dev_pairs = corpus(arguments), corpus(arguments, "dev_")
+    if arguments.init and given(arguments, [*_VOCABULARY, "separate_vocabularies"]):
+        raise InputError("--init keeps its model's vocabulary: leave the vocabulary's flags out.")
+    kt = library()
+    from keras_transformer.training.strategies import make_strategy
+
+    config, recipe = _settings(kt, arguments)
+    strategy = make_strategy(arguments.strategy)
+    out, init = arguments.out, arguments.init
+    kt.train(pairs, out, config, recipe, dev_pairs=dev_pairs, init=init, strategy=strategy)
+
+
+def _settings(kt: Any, arguments: argparse.Namespace) -> tuple[Any, Any]:
+    if arguments.config:
+        config, recipe = kt.read_config(arguments.config, arguments.preset)
+    else:
+        preset = arguments.preset or "tiny"
+        config = kt.TransformerConfig.preset(preset)
+        recipe = kt.Recipe.preset(
+            "fine-tune" if arguments.init and not arguments.preset else preset
+        )
+    return config, recipe.replace(**given(arguments, [*_BUDGET, *_RECIPE, "separate_vocabularies"]))

@@ -1,0 +1,92 @@
+"""What a run needs before its first step: a record of its data, tokenizers and a model."""
+
+import hashlib
+import itertools
+import json
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import keras
+
+from keras_transformer.errors import InputError
+from keras_transformer.model.seq2seq import Seq2Seq
+from keras_transformer.paths import replacing
+from keras_transformer.text.corpus import as_pairs
+from keras_transformer.text.token_store import TokenStore
+from keras_transformer.text.tokenizer import Tokenizer
+from keras_transformer.training.recipe import Recipe
+
+__all__: list[str] = []
+
+Pairs = Iterable[tuple[str, str]]
+
+
+def rereadable(pairs: Any, name: str) -> Pairs:
+    pairs = as_pairs(pairs)
+    if isinstance(pairs, Iterator):
+        raise InputError(f"`{name}` is read more than once: give a list or `read_pairs(...)`.")
+    return pairs
+
+
+def data_record(pairs: Pairs) -> dict[str, Any]:
+    """Identifies a corpus by its text, so that its files may move or be compressed."""
+    digest, count = hashlib.sha256(), 0
+    for source, target in pairs:
+        digest.update(f"{source}\0{target}\0".encode(errors="replace"))
+        count += 1
+    return {"pairs": count, "sha256": digest.hexdigest()}
+
+
+def weights_record(model: Seq2Seq) -> dict[str, Any]:
+    digest = hashlib.sha256()
+    for weight in model.weights:
+        digest.update(keras.ops.convert_to_numpy(weight).tobytes())
+    return {"parameters": model.count_params(), "sha256": digest.hexdigest()}
+
+
+def settings_digest(settings: dict[str, Any]) -> int:
+    """Small enough for a float to hold exactly."""
+    return int(hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:12], 16)
+
+
+def vocabulary_sides(recipe: Recipe) -> tuple[str, ...]:
+    """The target's, or the joint one, comes first."""
+    separate = recipe.separate_vocabularies or recipe.source_vocab_kind
+    return ("target", "source") if separate else ("joint",)
+
+
+def vocabulary(folder: Path, side: str, pairs: Pairs, recipe: Recipe) -> bytes:
+    """The run's SentencePiece model for one side, learned the first time that it is asked for."""
+    path = folder / f"vocabulary-{side}.model"
+    if path.exists():
+        return path.read_bytes()
+    columns = {"source": slice(0, 1), "target": slice(1, 2), "joint": slice(0, 2)}[side]
+    texts = itertools.chain.from_iterable(pair[columns] for pair in pairs)
+    kind = recipe.source_vocab_kind if side == "source" else None
+    learned = Tokenizer.train(
+        texts, recipe.vocab_size, kind=kind or recipe.vocab_kind, seed=recipe.seed
+    )
+    with replacing(path) as partial:
+        partial.write_bytes(learned.proto)
+    return learned.proto
+
+
+def copy_of(model: Seq2Seq, policy: str) -> Seq2Seq:
+    """A new model with the same graph, tokenizers and weights, under another dtype policy."""
+
+    def clone(layer: keras.Layer) -> keras.Layer:
+        config = layer.get_config()
+        return type(layer).from_config({**config, "dtype": policy} if "dtype" in config else config)
+
+    uncompiled = Seq2Seq(model.input, model.output, name=model.name)
+    copy = keras.models.clone_model(uncompiled, clone_function=clone, recursive=True)
+    copy.set_weights(model.get_weights())
+    return copy
+
+
+def allow_for_long_targets(model: Seq2Seq, store: TokenStore) -> None:
+    """Targets with far more tokens than their sources would be cut by the default length cap."""
+    ratio = round(1.5 * store.target_tokens / store.source_tokens, 1)
+    if ratio > model.decoding.max_length_ratio:
+        model.decoding = model.decoding.replace(max_length_ratio=ratio)

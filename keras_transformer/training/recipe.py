@@ -1,0 +1,146 @@
+"""How to train: everything about a run but the model's shape and the data."""
+
+import dataclasses
+import math
+from typing import Any
+
+import keras
+
+from keras_transformer.errors import InputError
+from keras_transformer.fitting.schedule import WarmupSchedule
+from keras_transformer.layers.base import check_choice, check_positive, check_rates
+from keras_transformer.text.tokenizer import KINDS
+
+__all__ = ["Recipe"]
+
+BUDGETS = ("epochs", "steps", "minutes")
+
+_PAPER = {"vocab_size": 32_000, "batch_tokens": 5000, "accumulation": 5, "schedule": "inverse_sqrt"}
+PRESETS: dict[str, dict[str, Any]] = {
+    "tiny": {},
+    "small": {"batch_tokens": 3072, "learning_rate": 1.5e-3, "warmup_steps": 600, "epochs": 20},
+    "base": {**_PAPER, "learning_rate": 7e-4, "warmup_steps": 4000, "steps": 100_000},
+    "big": {**_PAPER, "learning_rate": 5e-4, "warmup_steps": 4000, "steps": 300_000},
+    "fine-tune": {"learning_rate": 3e-4, "warmup_steps": 50, "clip_norm": 1.0, "epochs": 2},
+}
+
+_DEFAULT_EPOCHS = 6
+_MOST_WARMUP = 0.3  # Of an annealed run.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """The settings of `train`. The defaults are the `tiny` preset's.
+
+    A step is one update of the weights.
+
+    Attributes:
+        epochs, steps, minutes: The budget; at most one. With none, six epochs.
+        vocab_size: The most entries in a vocabulary.
+        vocab_kind: `"bpe"`, `"unigram"` or `"char"`.
+        separate_vocabularies: One vocabulary for each side, not a joint one.
+        source_vocab_kind: The source's kind, if it differs; implies separate vocabularies.
+        max_length: Pairs with more tokens on either side are skipped and reported.
+        batch_tokens: Tokens on either side of a batch, over all devices.
+        accumulation: Batches added up for each step.
+        learning_rate: The peak rate.
+        warmup_steps: Steps to reach it.
+        schedule: `"cosine"` anneals to zero as the budget ends; `"inverse_sqrt"` is the paper's.
+        label_smoothing: See `SequenceLoss`.
+        weight_decay: Decoupled, as in AdamW.
+        clip_norm: The most that the whole gradient's norm may be.
+        ema_momentum: Keeps a moving average of the weights, which is what is scored and saved.
+        precision: `"float32"`, `"mixed_float16"` or `"mixed_bfloat16"`.
+        metric: What picks the best model on the dev set: `"bleu"`, `"chrf"` or `"loss"`.
+        eval_steps: Steps between evaluations. By default an epoch, kept within 100 and 5,000.
+        patience: Stops after this many evaluations without a new best.
+        checkpoint_steps: Steps between checkpoints. One is also written at each evaluation.
+        keep_checkpoints: How many to keep.
+        seed: Decides the vocabulary's sample, the first weights, dropout and the batches.
+    """
+
+    epochs: int | None = None
+    steps: int | None = None
+    minutes: float | None = None
+    vocab_size: int = 8000
+    vocab_kind: str = "bpe"
+    separate_vocabularies: bool = False
+    source_vocab_kind: str | None = None
+    max_length: int = 256
+    batch_tokens: int = 1536
+    accumulation: int = 1
+    learning_rate: float = 4e-3
+    warmup_steps: int = 400
+    schedule: str = "cosine"
+    label_smoothing: float = 0.1
+    weight_decay: float | None = None
+    clip_norm: float | None = None
+    ema_momentum: float | None = None
+    precision: str = "float32"
+    metric: str = "bleu"
+    eval_steps: int | None = None
+    patience: int | None = None
+    checkpoint_steps: int = 500
+    keep_checkpoints: int = 3
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        counts = "epochs steps vocab_size max_length batch_tokens accumulation warmup_steps "
+        counts += "eval_steps patience checkpoint_steps keep_checkpoints"
+        check_positive(**{name: getattr(self, name) for name in counts.split()})
+        check_rates(label_smoothing=self.label_smoothing, ema_momentum=self.ema_momentum or 0.0)
+        for name in ("minutes", "learning_rate", "weight_decay", "clip_norm"):
+            if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
+                raise InputError(f"`{name}` must be above 0. Received: {value!r}")
+        check_choice("vocab_kind", self.vocab_kind, KINDS)
+        check_choice("source_vocab_kind", self.source_vocab_kind or self.vocab_kind, KINDS)
+        check_choice("schedule", self.schedule, ("cosine", "inverse_sqrt"))
+        check_choice("precision", self.precision, ("float32", "mixed_float16", "mixed_bfloat16"))
+        check_choice("metric", self.metric, ("bleu", "chrf", "loss"))
+        if not 0 <= self.seed < 2**31:
+            raise InputError(f"`seed` must be from 0 to 2147483647. Received: {self.seed}")
+        if self.keep_checkpoints < 2:
+            raise InputError("`keep_checkpoints` must be 2 or more, in case the newest is damaged.")
+        if len(given := [name for name in BUDGETS if getattr(self, name)]) > 1:
+            raise InputError(f"Give only one of {' and '.join(given)}.")
+
+    @classmethod
+    def preset(cls, name: str, **changes: Any) -> "Recipe":
+        """The recipe of a model preset, or `"fine-tune"`, with any attributes changed."""
+        check_choice("preset", name, PRESETS)
+        return cls(**PRESETS[name]).replace(**changes)
+
+    def replace(self, **changes: Any) -> "Recipe":
+        """A copy with some attributes changed. A new budget takes the old one's place."""
+        cleared: dict[str, Any] = dict.fromkeys(BUDGETS) if changes.keys() & BUDGETS else {}
+        return dataclasses.replace(self, **{**cleared, **changes})
+
+    @property
+    def budget(self) -> tuple[str, float]:
+        """Its unit and amount."""
+        given = ((name, getattr(self, name)) for name in BUDGETS if getattr(self, name))
+        return next(given, ("epochs", _DEFAULT_EPOCHS))
+
+    def optimizer(self) -> keras.Optimizer:
+        """This recipe's Adam, for your own `fit`. Not knowing your budget, it does not anneal."""
+        return self._adam(WarmupSchedule(self.learning_rate, self.warmup_steps))
+
+    def _adam(self, learning_rate: Any) -> keras.Optimizer:
+        return keras.optimizers.Adam(
+            learning_rate,
+            beta_2=0.98,
+            epsilon=1e-9,
+            weight_decay=self.weight_decay,
+            global_clipnorm=self.clip_norm,
+            use_ema=bool(self.ema_momentum),
+            ema_momentum=self.ema_momentum or 0.99,
+            gradient_accumulation_steps=self.accumulation if self.accumulation > 1 else None,
+        )
+
+    def _rate(self, step: int, spent: float) -> float:
+        """For the update after `step` others, with the share `spent` of the budget used."""
+        if self.schedule == "inverse_sqrt":
+            return float(WarmupSchedule(self.learning_rate, self.warmup_steps)(step))
+        warm = min(max((step + 1) / self.warmup_steps, spent / _MOST_WARMUP), 1.0)
+        cooled = max(spent - _MOST_WARMUP, 0.0) / (1 - _MOST_WARMUP)
+        return self.learning_rate * warm * (1 + math.cos(math.pi * min(cooled, 1.0))) / 2

@@ -1,0 +1,94 @@
+"""What a run shows of itself: a progress bar, a CSV log, TensorBoard events and a picture."""
+
+import contextlib
+import csv
+import datetime
+import importlib.util
+import sys
+import time
+from pathlib import Path
+
+from keras_transformer.backend.tensors import NAME
+from keras_transformer.paths import replacing
+
+__all__: list[str] = []
+
+Row = dict[str, float]
+
+_BAR_WIDTH = 20
+_CURVES = {
+    "Loss per token": ("loss", "val_loss"),
+    "Accuracy per token": ("accuracy", "val_accuracy"),
+    "Dev score": ("val_bleu", "val_chrf"),
+    "Learning rate": ("learning_rate",),
+}
+
+
+class ProgressBar:
+    """One bar for the whole budget. Into a file or a pipe, it prints a line now and then."""
+
+    def __init__(self) -> None:
+        self._live = sys.stdout.isatty()
+        self._first: tuple[float, float] | None = None
+        self._shown = 0.0
+
+    def update(self, step: int, spent: float, logs: Row) -> None:
+        now = time.monotonic()
+        # The pace is taken from the end of the first step, which also traces the graph.
+        self._first = began, spent_then = self._first or (now, spent)
+        if spent <= spent_then or (now - self._shown < (0.2 if self._live else 30) and spent < 1):
+            return
+        self._shown = now
+        left = datetime.timedelta(seconds=round((now - began) * (1 - spent) / (spent - spent_then)))
+        bar = ("=" * round(spent * _BAR_WIDTH)).ljust(_BAR_WIDTH)
+        line = f"[{bar}] {spent:4.0%}  step {step}  loss {logs['loss']:.3f}  {left} left"
+        print(f"{line}\x1b[K\r" if self._live else f"{line}\n", end="", flush=True)
+
+    def say(self, text: str) -> None:
+        print(f"\x1b[K{text}" if self._live else text, flush=True)
+
+
+def summary(row: Row) -> str:
+    shown = {"loss": ".3f", "accuracy": ".3f", "val_loss": ".3f", "val_perplexity": ".2f"}
+    shown.update(val_bleu=".1f", val_chrf=".1f")
+    figures = (f"{name} {row[name]:{form}}" for name, form in shown.items() if name in row)
+    return f"Step {row['step']}, epoch {row['epoch']:.1f}: {'  '.join(figures)}"
+
+
+def write_reports(folder: Path, history: list[Row]) -> None:
+    """Rewrites the log and the picture whole, so that a resumed run repeats no row."""
+    with replacing(folder / "log.csv") as partial, partial.open("w", newline="") as file:
+        writer = csv.DictWriter(file, list(dict.fromkeys(key for row in history for key in row)))
+        writer.writeheader()
+        writer.writerows({key: f"{value:.9g}" for key, value in row.items()} for row in history)
+    with replacing(folder / "curves.png") as partial:
+        _draw_curves(history, partial)
+    if NAME == "tensorflow" and importlib.util.find_spec("tensorboard"):
+        _write_events(folder / "tensorboard", history[-1])
+
+
+def _draw_curves(history: list[Row], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    panels = {title: names for title, names in _CURVES.items() if names[0] in history[-1]}
+    figure = Figure(figsize=(3.6 * len(panels), 3), layout="constrained")
+    for axes, (title, names) in zip(figure.subplots(1, len(panels)), panels.items(), strict=True):
+        for name in (name for name in names if name in history[-1]):
+            points = [(row["step"], row[name]) for row in history if name in row]
+            axes.plot(*zip(*points, strict=True), marker=".", label=name)
+        axes.set(title=title, xlabel="step")
+        axes.grid(alpha=0.3)
+        axes.legend()
+    figure.savefig(path, dpi=100)
+
+
+def _write_events(folder: Path, row: Row) -> None:
+    import tensorflow as tf
+
+    try:
+        writer = tf.summary.create_file_writer(str(folder))
+        with contextlib.closing(writer), writer.as_default(int(row["step"])):
+            for name in row.keys() - {"step"}:
+                tf.summary.scalar(name, row[name])
+    except tf.errors.OpError as error:
+        raise OSError(error.message) from error

@@ -1,0 +1,256 @@
+"""A whole training run, from sentence pairs to `model.keras`."""
+
+import contextlib
+import dataclasses
+import itertools
+import signal
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import keras
+
+from keras_transformer.errors import InputError, TrainingError
+from keras_transformer.fitting.callbacks import KeepRawWeights
+from keras_transformer.fitting.cluster import Cluster
+from keras_transformer.fitting.loss import SequenceLoss
+from keras_transformer.model.build import build_transformer
+from keras_transformer.model.config import TransformerConfig
+from keras_transformer.model.loading import MODEL_FILE, load_model
+from keras_transformer.model.seq2seq import Seq2Seq
+from keras_transformer.paths import local_path
+from keras_transformer.text.batching import Batches
+from keras_transformer.text.dataset import by_epoch, from_position
+from keras_transformer.text.tokenizer import Tokenizer
+from keras_transformer.training import checkpoints, preparation, run_folder
+from keras_transformer.training.budget import Budget
+from keras_transformer.training.checkpoints import Checkpoints, Progress
+from keras_transformer.training.publisher import DEV_SENTENCES, Publisher
+from keras_transformer.training.recipe import Recipe
+from keras_transformer.training.reports import ProgressBar
+from keras_transformer.training.supervisor import Outputs, Stopped, Supervisor
+
+__all__ = ["train"]
+
+
+def train(
+    pairs: Any,
+    out: str | Path,
+    config: TransformerConfig | str = "tiny",
+    recipe: Recipe | None = None,
+    *,
+    dev_pairs: Any = None,
+    init: Seq2Seq | str | Path | None = None,
+    strategy: Any = None,
+    callbacks: Sequence[keras.callbacks.Callback] = (),
+    verbose: bool = True,
+) -> Path:
+    """Trains a translator in the folder `out`, or resumes the run that is there.
+
+    It seeds Python's, NumPy's and the backend's global generators from the recipe.
+
+    Args:
+        pairs: `(source, target)` strings: a list, `read_pairs(...)` or a `tf.data.Dataset`.
+        out: The run's folder. Only the chief worker reads or writes it.
+        config: The model's shape, or a preset's name.
+        recipe: How to train. By default that preset's recipe, or else `tiny`'s; with `init`,
+            `fine-tune`.
+        dev_pairs: Pairs to score the model on, so that the best one is kept.
+        init: A model with a tokenizer, or its path, to train a copy of. `config` is then unused.
+        strategy: A MirroredStrategy or a MultiWorkerMirroredStrategy; by default, one device.
+        callbacks: For `model.fit`. To them, an epoch is the stretch between two evaluations.
+        verbose: Whether to print progress.
+
+    Returns:
+        The path of `model.keras`.
+    """
+    preset = config if isinstance(config, str) else "tiny"
+    recipe = recipe or Recipe.preset(preset if init is None else "fine-tune")
+    if recipe.patience and dev_pairs is None:
+        raise InputError("Early stopping (`patience`) needs a dev set: give --dev-pairs.")
+    run = _Run(
+        folder=local_path(out),
+        pairs=preparation.rereadable(pairs, "pairs"),
+        dev_pairs=None if dev_pairs is None else preparation.rereadable(dev_pairs, "dev_pairs"),
+        config=TransformerConfig.preset(config) if isinstance(config, str) else config,
+        recipe=recipe,
+        init=None if init is None else _initial_model(init),
+        cluster=Cluster(strategy),
+        verbose=verbose,
+    )
+    try:
+        with run.claimed():
+            run.go(callbacks)
+    except Stopped as stop:
+        signal.raise_signal(stop.number)  # Now for what it would have done.
+        raise TrainingError("The run was stopped by a signal. Run it again to resume.") from None
+    return run.folder / MODEL_FILE
+
+
+def _initial_model(init: Seq2Seq | str | Path) -> Seq2Seq:
+    model = init if isinstance(init, Seq2Seq) else load_model(init)
+    reads_text = model.source_tokenizer is not None and not model._translator.generator.decoder_only
+    if model.tokenizer is None or not reads_text:
+        raise InputError("The model to start from must have a tokenizer, and a source of text.")
+    return model
+
+
+@dataclasses.dataclass(frozen=True)
+class _Run:
+    folder: Path
+    pairs: preparation.Pairs
+    dev_pairs: preparation.Pairs | None
+    config: TransformerConfig
+    recipe: Recipe
+    init: Seq2Seq | None
+    cluster: Cluster
+    verbose: bool
+
+    @contextlib.contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Locks the folder, once it is clear that all workers mean the run that it holds."""
+        settings = self._settings()
+        if len(set(self.cluster.gather(preparation.settings_digest(settings)))) > 1:
+            raise InputError("The workers have different data or settings. Give all the same.")
+        with contextlib.ExitStack() as stack:
+
+            def claim() -> None:
+                stack.enter_context(run_folder.locked(self.folder))
+                run_folder.claim(self.folder, settings)
+
+            self._on_chief(claim)
+            yield
+
+    def _settings(self) -> dict[str, Any]:
+        unit, amount = self.recipe.budget
+        dev = None if self.dev_pairs is None else preparation.data_record(self.dev_pairs)
+        return {
+            "model": None if self.init else dataclasses.asdict(self.config),
+            "recipe": {**dataclasses.asdict(self.recipe), unit: amount},
+            "data": {"train": preparation.data_record(self.pairs), "dev": dev},
+            "init": self.init and preparation.weights_record(self.init),
+        }
+
+    def _on_chief(self, action: Callable[[], bytes | None]) -> bytes:
+        """Runs `action` on the chief, and gives every worker its result, or its refusal."""
+        if self.cluster.workers == 1:
+            return action() or b""
+        result, refusal = None, b""
+        try:
+            result = action() if self.cluster.is_chief else None
+        except (InputError, OSError) as error:
+            refusal = str(error).encode()
+        if refusal := self.cluster.from_chief(refusal):
+            raise InputError(refusal.decode())
+        return self.cluster.from_chief(result)
+
+    def _say(self, text: str) -> None:
+        if self.verbose:
+            print(text, flush=True)
+
+    def go(self, callbacks: Sequence[keras.callbacks.Callback]) -> None:
+        model = self._model()
+        batches = self._batches(self.pairs, model, "training pairs")
+        budget = Budget(self.recipe, len(batches))
+        preparation.allow_for_long_targets(model, batches.store)
+        store = Checkpoints(self.folder / "checkpoints", self.recipe.keep_checkpoints)
+        progress = self._resume(model, store)
+        outputs = self._outputs(model, store) if self.cluster.is_chief else None
+        if budget.is_over(progress):
+            self._say(f"The run in {self.folder} is already finished, at step {progress.step}.")
+        else:
+            self._announce(model, batches, progress)
+            supervisor = Supervisor(budget, progress, self.cluster, outputs)
+            with supervisor.catching_signals():
+                self._fit(model, batches, budget, progress, [supervisor, *callbacks])
+            early = " Stopped early: no new best." if budget.out_of_patience(progress) else ""
+            self._say(f"Finished at step {progress.step}.{early}")
+        self._on_chief(lambda: self._leave_model(outputs))
+
+    def _model(self) -> Seq2Seq:
+        recipe, strategy = self.recipe, self.cluster.strategy
+        tokenizers = (
+            [] if self.init else list(map(self._tokenizer, preparation.vocabulary_sides(recipe)))
+        )
+        keras.utils.set_random_seed(recipe.seed)
+        with strategy.scope() if strategy else contextlib.nullcontext():
+            if self.init:
+                model = preparation.copy_of(self.init, recipe.precision)
+            else:
+                model = build_transformer(self.config, *tokenizers, dtype=recipe.precision)
+            model.compile(recipe._adam(recipe.learning_rate), SequenceLoss(recipe.label_smoothing))
+            model.optimizer.build(model.trainable_variables)
+        return model
+
+    def _tokenizer(self, side: str) -> Tokenizer:
+        arguments = (self.folder, side, self.pairs, self.recipe)
+        return Tokenizer(self._on_chief(lambda: preparation.vocabulary(*arguments)))
+
+    def _batches(self, pairs: preparation.Pairs, model: Seq2Seq, name: str) -> Batches:
+        assert model.tokenizer is not None
+        recipe, generator = self.recipe, model._translator.generator
+        tables = (generator.source.max_length, generator.max_target_length)
+        limit = min(filter(None, (recipe.max_length, *tables)))
+        return Batches(
+            pairs,
+            model.tokenizer,
+            model.source_tokenizer,
+            recipe.batch_tokens,
+            limit,
+            recipe.seed,
+            name,
+        )
+
+    def _resume(self, model: Seq2Seq, store: Checkpoints) -> Progress:
+        data = self._on_chief(store.newest)
+        return checkpoints.restore(model, data) if data else Progress()
+
+    def _outputs(self, model: Seq2Seq, store: Checkpoints) -> Outputs:
+        dev_pairs = list(itertools.islice(self.dev_pairs or (), DEV_SENTENCES))
+        bar = ProgressBar() if self.verbose else None
+        return Outputs(self.folder, store, Publisher(model, self.folder, dev_pairs), bar)
+
+    def _announce(self, model: Seq2Seq, batches: Batches, progress: Progress) -> None:
+        unit, amount = self.recipe.budget
+        self._say(
+            f"Training {model.count_params():,} parameters for {amount:g} {unit} on "
+            f"{len(batches.store):,} pairs ({len(batches):,} batches an epoch), with a vocabulary "
+            f"of {model._translator.tokenizer.vocab_size:,}, on {self.cluster.replicas} device(s)."
+        )
+        if progress.step:
+            self._say(f"Resuming from step {progress.step}")
+
+    def _fit(
+        self, model: Seq2Seq, batches: Batches, budget: Budget, progress: Progress, callbacks: Any
+    ) -> None:
+        period, accumulation = budget.eval_steps, self.recipe.accumulation
+        dev = None
+        if self.dev_pairs is not None:
+            dev = by_epoch(self._batches(self.dev_pairs, model, "dev pairs"), shuffle=False)
+
+        def fit(steps: int, last_period: int) -> None:
+            model.fit(
+                from_position(batches, progress.step * accumulation, self.cluster.strategy),
+                steps_per_epoch=steps * accumulation,
+                initial_epoch=progress.step // period,
+                epochs=last_period,
+                validation_data=dev,
+                callbacks=[*callbacks, KeepRawWeights()],
+                verbose=0,
+            )
+
+        # Keras's epochs all have one length, so a period that was cut short gets its own `fit`.
+        model.stop_training = False
+        if rest := -progress.step % period:
+            fit(rest, progress.step // period + 1)
+        if not model.stop_training:
+            fit(period, 2**31 - 1)
+
+    def _leave_model(self, outputs: Outputs | None) -> None:
+        assert outputs is not None
+        publisher = outputs.publisher
+        if publisher.unsaved is None and not publisher.path.exists():  # It has been deleted.
+            publisher.take_weights()
+            publisher.keep()
+        publisher.save()
+        self._say(f"The model is {publisher.path}")
