@@ -1,0 +1,116 @@
+"""A keras-nlp tokenizer as TensorFlow ops that TF Serving links, and that keep no state.
+
+Of keras-nlp's internals this relies on one: the byte-pair tokenizer's `cache` attribute.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+__all__: list[str] = []
+
+_TEXTS = tf.TensorSpec([None], tf.string)
+_IDS = tf.RaggedTensorSpec([None, None], tf.int32, ragged_rank=1)
+_RESOURCES = (tf.Module, tf.saved_model.experimental.TrackableResource)
+_TEXTS_PER_CALL = 256  # Byte-pair merging pads all the words of a call to the longest.
+
+
+class KerasNLPGraph(tf.Module):
+    """`decode` leaves out `opening` at the head of a row, and `silent` ids anywhere."""
+
+    def __init__(self, tokenizer: Any, opening: Sequence[int], silent: Sequence[int]) -> None:
+        super().__init__()
+        encode = functools.partial(_encode, tokenizer)
+        decode = functools.partial(_decode, tokenizer, opening, silent)
+        self._encode = tf.function(encode, autograph=False).get_concrete_function(_TEXTS)
+        self._decode = tf.function(decode, autograph=False).get_concrete_function(_IDS)
+        # Only its tables are saved. The layer would bring its cache, with the words it has seen.
+        parts = [part for name, part in vars(tokenizer).items() if name != "cache"]
+        self._resources = [part for part in parts if isinstance(part, _RESOURCES)]
+
+    def encode(self, texts: tf.Tensor) -> tf.RaggedTensor:
+        return self._encode(texts)
+
+    def encode_source(self, texts: tf.Tensor) -> tf.RaggedTensor:
+        return self.encode(texts)
+
+    def decode(self, ids: tf.RaggedTensor) -> tf.Tensor:
+        return self._decode(ids)
+
+    def encode_list(self, texts: list[str]) -> list[list[int]]:
+        chunks = (texts[at : at + _TEXTS_PER_CALL] for at in range(0, len(texts), _TEXTS_PER_CALL))
+        return [row for chunk in chunks for row in self.encode(tf.constant(chunk)).to_list()]
+
+    def decode_list(self, rows: list[list[int]]) -> list[str]:
+        ids = tf.ragged.constant(rows, tf.int32, ragged_rank=1)
+        return [text.decode() for text in self.decode(ids).numpy()]
+
+
+def _encode(tokenizer: Any, texts: tf.Tensor) -> tf.RaggedTensor:
+    ids = tf.cast(_stateless(tokenizer).tokenize(texts), tf.int32)
+    if getattr(tokenizer, "add_bos", False):
+        ids = ids[:, 1:]
+    if getattr(tokenizer, "add_eos", False):
+        ids = ids[:, :-1]
+    # A byte outside the vocabulary comes as -1, and `add_prefix_space` gives a blank a token.
+    has_text = tf.gather(texts != "", ids.value_rowids())
+    return _keep(ids, has_text & (ids.values >= 0))
+
+
+def _decode(
+    tokenizer: Any, opening: Sequence[int], silent: Sequence[int], ids: tf.RaggedTensor
+) -> tf.Tensor:
+    ids = _after(opening, ids) if opening else ids
+    ids = _keep(ids, tf.reduce_all(ids.values[:, None] != tf.constant(silent), axis=1))
+    # A model can stop in the middle of a character's bytes.
+    texts = tf.strings.unicode_transcode(tokenizer.detokenize(ids), "UTF-8", "UTF-8")
+    if getattr(tokenizer, "add_prefix_space", False):
+        texts = tf.strings.regex_replace(texts, "^ ", "", replace_global=False)
+    return tf.ensure_shape(texts, [None])
+
+
+def _after(opening: Sequence[int], ids: tf.RaggedTensor) -> tf.RaggedTensor:
+    heads = ids.to_tensor(-1, shape=[None, len(opening)])
+    opens = tf.gather(tf.reduce_all(heads == tf.constant(opening), axis=1), ids.value_rowids())
+    return _keep(ids, ~opens | (tf.ragged.range(ids.row_lengths()).values >= len(opening)))
+
+
+def _keep(ids: tf.RaggedTensor, wanted: tf.Tensor) -> tf.RaggedTensor:
+    """`wanted` has one entry for each id of all the rows."""
+    return tf.ragged.boolean_mask(ids, ids.with_values(wanted))
+
+
+def _stateless(tokenizer: Any) -> Any:
+    """A twin that shares the tables, but does not pad, cut or remember; good for one trace."""
+    twin = object.__new__(type(tokenizer))  # `copy.copy` would save the layer and load it.
+    vars(twin).update(vars(tokenizer), sequence_length=None)
+    if hasattr(tokenizer, "cache"):
+        vars(twin).update(cache=_WordsOfOneCall(tokenizer.unsplittable_tokens or []))
+    return twin
+
+
+class _WordsOfOneCall:
+    """Stands in for the byte-pair cache, a table that would grow with a server's traffic.
+
+    The tokenizer inserts each new word's pieces and then looks all its words up. Here they pass
+    from the one step to the other as plain tensors.
+    """
+
+    def __init__(self, unsplittable: Sequence[str]) -> None:
+        self._words = self._pieces = tf.constant(list(unsplittable), tf.string)
+
+    def insert(self, words: tf.Tensor, pieces: tf.Tensor) -> None:
+        self._words = tf.concat([self._words, words], axis=0)
+        self._pieces = tf.concat([self._pieces, pieces], axis=0)
+
+    def lookup(self, words: tf.Tensor) -> tf.Tensor:
+        """Each word's pieces, or "" if it was not inserted."""
+        known = tf.size(self._words)
+        distinct, kinds = tf.unique(tf.concat([self._words, words], axis=0))
+        first_seen = tf.math.unsorted_segment_min(
+            tf.range(tf.size(kinds)), kinds, tf.size(distinct)
+        )
+        places = tf.minimum(tf.gather(first_seen, kinds[known:]), known)
+        return tf.gather(tf.concat([self._pieces, [""]], axis=0), places)
