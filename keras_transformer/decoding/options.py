@@ -24,6 +24,10 @@ class DecodingOptions:
         length_penalty: The exponent of the length term that divides a summed log-probability.
             Higher favours longer output.
         length_formula: That term's base: `"gnmt"` is (5 + length) / 6, `"plain"` is the length.
+        stop_rule: When a sentence's beam search ends. `"proven"`: when no better output can
+            follow. The others are transformers' rules, which pretrained models are tuned for; both
+            wait until `beam_size` hypotheses have ended. `"when_full"` stops then, and
+            `"when_behind"` once the best live one, scored as it stands, is behind them all.
         max_length: The most tokens to generate, the end token included. By default, each
             sentence gets `max_length_ratio` times its source's length, plus 10.
         max_length_ratio: See `max_length`.
@@ -42,6 +46,7 @@ class DecodingOptions:
     n_best: int = 1
     length_penalty: float = 0.6
     length_formula: str = "gnmt"
+    stop_rule: str = "proven"
     max_length: int | None = None
     max_length_ratio: float = 2.0
     min_length: int = 1
@@ -60,6 +65,7 @@ class DecodingOptions:
         check_positive(max_source_length=self.max_source_length, top_k=self.top_k)
         check_positive(no_repeat_ngram_size=self.no_repeat_ngram_size)
         check_choice("length_formula", self.length_formula, ("gnmt", "plain"))
+        check_choice("stop_rule", self.stop_rule, ("proven", "when_full", "when_behind"))
         self._check_range("length_penalty", -10, 10)
         self._check_range("min_length", -1, math.inf, "0 or more")
         self._check_range("top_p", 0, 1)

@@ -90,6 +90,7 @@ class Tokenizer(BaseTokenizer):
         proto: The bytes of a SentencePiece model. Keras leaves them out when it loads a file,
             and supplies them afterwards.
         vocab_size, pad_id, start_id, end_id: By default, the SentencePiece model's own.
+        source_start, target_start: See `BaseTokenizer`.
     """
 
     def __init__(
@@ -100,6 +101,8 @@ class Tokenizer(BaseTokenizer):
         pad_id: int | None = None,
         start_id: int | None = None,
         end_id: int | None = None,
+        source_start: Sequence[int] = (),
+        target_start: Sequence[int] = (),
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -108,6 +111,7 @@ class Tokenizer(BaseTokenizer):
         self.pad_id = self._special("pad_id", pad_id, "pad_id")
         self.start_id = self._special("start_id", start_id, "bos_id")
         self.end_id = self._special("end_id", end_id, "eos_id")
+        self.source_start, self.target_start = tuple(source_start), tuple(target_start)
 
     def _special(self, name: str, given: int | None, native: str) -> int:
         value = getattr(self._processor, native)() if given is None else given
@@ -188,7 +192,7 @@ class Tokenizer(BaseTokenizer):
         self._loaded = _parse((Path(dir_path) / _ASSET).read_bytes())
 
     def get_config(self) -> dict[str, Any]:
-        names = ("vocab_size", "pad_id", "start_id", "end_id")
+        names = ("vocab_size", "pad_id", "start_id", "end_id", "source_start", "target_start")
         return {**super().get_config(), **{name: getattr(self, name) for name in names}}
 
 
