@@ -8,7 +8,15 @@ from keras_transformer.backend import loops
 from keras_transformer.backend.tensors import Tensor
 from keras_transformer.decoding.constraints import next_log_probs
 from keras_transformer.decoding.step import Step
-from keras_transformer.decoding.task import IMPOSSIBLE, Found, Task, flat_index, pick, top_k
+from keras_transformer.decoding.task import (
+    IMPOSSIBLE,
+    Found,
+    Task,
+    flat_index,
+    is_possible,
+    pick,
+    top_k,
+)
 
 __all__: list[str] = []
 
@@ -39,16 +47,23 @@ def beam_search(step: Step, cache: Any, task: Task) -> Found:
         ends = ops.logical_and(ops.equal(candidates.last, task.end_id), length > 0)
         stops = ops.logical_or(ends, length >= task.max_length[:, None])
         finished = _keep_best(beam, candidates, stops, ends, task)
-        return _go_on(beam.position, candidates, stops, cache, finished)
+        beam = _go_on(beam.position, candidates, stops, cache, finished)
+        return beam if task.options.stop_rule == "proven" else _give_up(beam, length, task)
 
     def can_improve(beam: _Beam) -> Tensor:
         return ops.any(_best_reachable(beam, task) > beam.finished.scores[:, -1:])
 
-    return loops.while_loop(can_improve, advance, _start(cache, task)).finished
+    return _n_best(loops.while_loop(can_improve, advance, _start(cache, task)).finished, task)
+
+
+def _places(task: Task) -> int:
+    """How many finished hypotheses to keep. The unproven stop rules judge by a whole beam."""
+    options = task.options
+    return options.n_best if options.stop_rule == "proven" else options.beam_size
 
 
 def _start(cache: Any, task: Task) -> _Beam:
-    batch, width, n_best = task.batch_size, task.options.beam_size, task.options.n_best
+    batch, width, places = task.batch_size, task.options.beam_size, _places(task)
     # One hypothesis starts alive; equal ones would fill the beam with copies.
     first_only = ops.convert_to_tensor([[0.0] + [IMPOSSIBLE] * (width - 1)], "float32")
     return _Beam(
@@ -58,10 +73,10 @@ def _start(cache: Any, task: Task) -> _Beam:
         log_probs=ops.zeros((batch, 1), "float32") + first_only,
         cache=cache,
         finished=Found(
-            tokens=loops.empty_history([batch * n_best, None], task.capacity, "int32"),
-            lengths=ops.zeros((batch, n_best), "int32"),
-            scores=ops.full((batch, n_best), IMPOSSIBLE, "float32"),
-            truncated=ops.zeros((batch, n_best), "bool"),
+            tokens=loops.empty_history([batch * places, None], task.capacity, "int32"),
+            lengths=ops.zeros((batch, places), "int32"),
+            scores=ops.full((batch, places), IMPOSSIBLE, "float32"),
+            truncated=ops.zeros((batch, places), "bool"),
         ),
     )
 
@@ -77,6 +92,22 @@ def _best_reachable(beam: _Beam, task: Task) -> Tensor:
     return ops.maximum(at_once, task.normalize(best, task.max_length[:, None]))
 
 
+def _give_up(beam: _Beam, length: Tensor, task: Task) -> _Beam:
+    """Drops the live hypotheses of each sentence that meets an unproven stop rule."""
+    worst = beam.finished.scores[:, -1:]
+    if task.options.stop_rule == "when_full":
+        over = is_possible(worst)
+    else:
+        over = task.normalize(beam.log_probs[:, :1], length) <= worst
+    return beam._replace(log_probs=ops.where(over, IMPOSSIBLE, beam.log_probs))
+
+
+def _n_best(found: Found, task: Task) -> Found:
+    columns = ops.zeros_like(found.lengths[:, :1]) + ops.arange(task.options.n_best, dtype="int32")
+    tokens = _rows(found.tokens, flat_index(columns, _places(task)))
+    return Found(tokens, *(pick(part, columns) for part in found[1:]))
+
+
 def _extend(beam: _Beam, logits: Tensor, task: Task) -> _Candidates:
     width, vocab = task.options.beam_size, logits.shape[-1]
     totals = beam.log_probs[:, :, None] + next_log_probs(
@@ -90,19 +121,21 @@ def _extend(beam: _Beam, logits: Tensor, task: Task) -> _Candidates:
 
 def _keep_best(beam: _Beam, new: _Candidates, stops: Tensor, ends: Tensor, task: Task) -> Found:
     """The best of those finished before and those that stop here."""
-    old, n_best, count = beam.finished, task.options.n_best, 2 * task.options.beam_size
+    old, places, count = beam.finished, _places(task), 2 * task.options.beam_size
+    if task.options.stop_rule != "proven":  # Unlikely endings must not fill the places.
+        stops = ops.logical_and(stops, ops.arange(count, dtype="int32") < task.options.beam_size)
     lengths = ops.zeros_like(new.last) + task.length_at(beam.position)
     scores = ops.where(stops, task.normalize(new.log_probs, lengths), IMPOSSIBLE)
-    scores, best = top_k(ops.concatenate([old.scores, scores], axis=1), n_best)
+    scores, best = top_k(ops.concatenate([old.scores, scores], axis=1), places)
 
     def chosen(before: Tensor, now: Tensor) -> Tensor:
         return pick(ops.concatenate([before, now], axis=1), best)
 
     old_tokens = loops.append(old.tokens, _column(ops.zeros_like(best)), beam.position, axis=1)
     tokens = ops.where(
-        _column(best < n_best),
-        _rows(old_tokens, flat_index(ops.minimum(best, n_best - 1), n_best)),
-        _rows(new.tokens, flat_index(ops.maximum(best - n_best, 0), count)),
+        _column(best < places),
+        _rows(old_tokens, flat_index(ops.minimum(best, places - 1), places)),
+        _rows(new.tokens, flat_index(ops.maximum(best - places, 0), count)),
     )
     truncated = chosen(old.truncated, ops.logical_not(ends))
     return Found(tokens, chosen(old.lengths, lengths), scores, truncated)

@@ -1,0 +1,130 @@
+import io
+import json
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+import sacrebleu
+
+from keras_transformer.cli.main import main
+from tests import support
+from tests.training import runs
+
+
+@pytest.fixture(scope="module")
+def folder(translator, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("cli")
+    translator.save(folder / "model.keras")
+    (folder / "en").write_text("one two three\nfour\n")
+    (folder / "de").write_text("eins zwei drei\nfünf\n", "utf-8")
+    (folder / "short").write_text("eins\n")
+    (folder / "latin").write_bytes("one\teins\nfive\tfünf\n".encode("cp1252"))
+    return folder
+
+
+@pytest.fixture
+def run(folder, monkeypatch, capsys, translator):
+    """Runs a command here. Its model is the one in memory, whose searches are already traced."""
+    monkeypatch.chdir(folder)
+
+    def run(command, stdin=b""):
+        if "model.keras" in command:
+            monkeypatch.setattr("keras_transformer._api.load_model", lambda path: translator)
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin)))
+        try:
+            status = main(command.split())
+        except SystemExit as exit:
+            status = exit.code
+        return status, *capsys.readouterr()
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "program",
+    [["-m", "keras_transformer"], [Path(sysconfig.get_path("scripts")) / "keras-transformer"]],
+)
+def test_help_imports_neither_tensorflow_nor_keras(program):
+    done = support.python("-X", "importtime", *program, "train", "--help")
+    imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
+    assert "--batch-tokens" in done.stdout and "argparse" in imported
+    assert not imported & {"tensorflow", "keras", "matplotlib"}
+
+
+def test_n_lines_in_give_n_lines_out_and_a_long_one_is_reported(run):
+    lines = ["two one", "", "three\u2028four", "five one " * 999, "  ", "four"]
+    status, out, err = run(
+        "translate model.keras --max-source-length 3", "\r\n".join(lines).encode("utf-16")
+    )
+    assert (status, out) == (0, "zwei eins\n\ndrei vier\nfünf eins\n\nvier\n")
+    assert err == "warning: line 4 is too long, and was cut to 3 tokens\n"
+
+
+def test_n_best_prints_json_lines(run):
+    _, out, _ = run("translate model.keras --n-best 3", b"two five\n\n")
+    first, blank = map(json.loads, out.splitlines())
+    assert (first["source"], first["text"], blank["text"]) == ("two five", "zwei fünf", "")
+    assert first["score"] == first["n_best"][0]["score"] > first["n_best"][2]["score"]
+
+
+def test_evaluate_agrees_with_sacrebleu(run):
+    outputs, references = ["eins zwei drei", "vier"], [["eins zwei drei", "fünf"]]
+    scores = json.loads(run("evaluate model.keras --source en --target de --json")[1])
+    assert scores["chrf"] == pytest.approx(sacrebleu.corpus_chrf(outputs, references).score)
+    assert scores["bleu"] == pytest.approx(sacrebleu.corpus_bleu(outputs, references).score)
+    assert "case:mixed|eff:no|tok:13a" in run("evaluate model.keras --source en --target de")[1]
+
+
+@pytest.mark.parametrize(
+    ("command", "words"),
+    [
+        ("train --source en --target short --out r", "2 lines"),
+        ("train --source en --out r", "--source with --target, or --pairs"),
+        ("train --pairs missing.tsv --out r", "missing.tsv"),
+        ("train --pairs latin --out r", "line 2"),
+        ("train --source en --target de --out r --steps 0", "`steps` must be"),
+        ("train --source en --target de --out r --steps 1 --epochs 1", "not allowed with"),
+        ("train --source en --target de --out r --config none.toml", "none.toml: No such file"),
+        ("train --source en --target de --out r --patience 2", "needs a dev set"),
+        ("train --source en --target de --out en", "is a file"),
+        ("translate nothing", "no model at nothing"),
+        ("translate en", "not a `.keras` file"),
+        ("translate . --beam-size 0", "`beam_size` must be"),
+        ("export . --out gs://b/m", "not a local path"),
+        ("export .", "required: --out"),
+    ],
+)
+def test_a_mistake_gets_one_line_and_a_failing_status(run, command, words):
+    status, out, err = run(command)
+    assert status != 0 and out == ""
+    assert err.startswith("error: ") and err.count("\n") == 1 and words in err
+
+
+@pytest.mark.tensorflow
+def test_the_whole_road_with_quiet_streaming_from_the_export(run, tmp_path):
+    train = " ".join(map(str, runs.command(tmp_path, "--out", tmp_path / "run", "--steps", 3)[2:]))
+    assert "Finished at step 3" in run(train)[1]
+    assert run(f"export {tmp_path}/run --out {tmp_path}/other --beam-size 1")[0] == 0
+    assert "--beam-size was fixed at 1" in run(f"translate {tmp_path}/other --beam-size 2")[2]
+    assert run(f"export model.keras --out {tmp_path}/m")[1] == f"Exported to {tmp_path}/m/1\n"
+
+    command = [sys.executable, "-m", "keras_transformer", "translate", tmp_path / "m"]
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen(command, env=support.environment(LC_ALL="C"), **pipes) as process:
+        for source, target in [("five", "fünf"), ("one two", "eins zwei")]:
+            process.stdin.write(f"{source}\n".encode())
+            process.stdin.flush()
+            assert process.stdout.readline().decode() == f"{target}\n"
+        assert process.communicate() == (b"", b"") and process.returncode == 0
+
+
+def test_start_up_noise_is_filtered_but_last_words_are_not():
+    code = (
+        "import os, sys; sys.argv[0] = 'keras-transformer'\n"
+        "from keras_transformer.cli.startup import _filtered_stderr\n"
+        "with _filtered_stderr():\n"
+        "    os.write(2, b'I0000 00:00 chatter\\nF0000 00:00 no AVX here\\n'); os._exit(0)"
+    )
+    assert support.python("-c", code).stderr == "F0000 00:00 no AVX here\n"

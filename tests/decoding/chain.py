@@ -1,0 +1,87 @@
+"""A toy model whose best outputs can be found by trying all of them."""
+
+import itertools
+
+import numpy as np
+from keras import ops
+
+import keras_transformer as kt
+from keras_transformer.decoding.search import rows_per_sentence, search
+from keras_transformer.decoding.task import Task
+from tests.reference import log_softmax
+from tests.support import END, PAD, START
+
+VOCAB = 5
+
+
+class Chain:
+    """Each sentence has its own logits for every two tokens before. The older one is the cache."""
+
+    def __init__(self, seed, sentences=2, end_bias=0.0):
+        self.logits = np.random.default_rng(seed).normal(0, 1.5, (sentences, VOCAB, VOCAB, VOCAB))
+        self.logits[..., END] += end_bias
+        self.log_probs = log_softmax(self.logits)
+
+    def search(self, caps, only=None, prefix=None, **settings):
+        sentences = np.arange(len(self.logits)) if only is None else np.array([only])
+        options, caps = kt.DecodingOptions(**settings), np.broadcast_to(caps, sentences.shape)
+        table = ops.convert_to_tensor(self.logits.reshape(-1, VOCAB), "float32")
+
+        def step(tokens, index, cache):
+            sentence, before = cache
+            return ops.take(table, (sentence * VOCAB + before) * VOCAB + tokens, 0), (
+                sentence,
+                tokens,
+            )
+
+        def ints(values):
+            return ops.convert_to_tensor(np.array(values, "int32"))
+
+        rows = np.repeat(sentences, rows_per_sentence(options))
+        penalties = ops.convert_to_tensor([options.length_penalty] * len(caps), "float32")
+        seeds, forced = ints(sentences + (options.seed or 0)), prefix and ints(prefix)
+        task = Task(options, PAD, START, END, int(max(caps)), ints(caps), penalties, seeds, forced)
+        found = search(step, (ints(rows), ints(rows * 0)), task)
+        return kt.Hypotheses(*map(ops.convert_to_numpy, found))
+
+    def next_log_probs(self, sentence, tokens):
+        before, last = [PAD, START, *tokens][-2:]
+        return self.log_probs[sentence, before, last]
+
+    def exhaustive(self, sentence, cap, prefix=(), **settings):
+        """Every allowed output and its score, best first."""
+        options = kt.DecodingOptions(**settings)
+        outputs = [
+            tokens
+            for length in range(1, cap + 1)
+            for tokens in itertools.product(range(1, VOCAB), repeat=length)
+            if END not in tokens[:-1] and (tokens[-1] == END or length == cap)
+            if tokens[: len(prefix)] == tuple(prefix) and allowed(tokens, len(prefix), options)
+        ]
+        scored = [
+            (self.score(sentence, tokens, len(prefix), options), tokens) for tokens in outputs
+        ]
+        return sorted(scored, reverse=True)
+
+    def score(self, sentence, tokens, forced, options):
+        total = 0.0
+        for at, token in enumerate(tokens):
+            repeated = at >= forced and token in tokens[:at]
+            factor = options.repetition_penalty if repeated else 1
+            total += self.next_log_probs(sentence, tokens[:at])[token] * factor
+        base = (5 + len(tokens)) / 6 if options.length_formula == "gnmt" else len(tokens)
+        return total / base**options.length_penalty
+
+
+def allowed(tokens, forced, options):
+    size = options.no_repeat_ngram_size or len(tokens) + 1
+    runs = [tokens[at : at + size] for at in range(len(tokens) - size + 1)]
+    return (
+        len(runs) == len(set(runs))
+        and not set(tokens[forced:]) & set(options.banned_tokens)
+        and (tokens[-1] != END or len(tokens) > options.min_length)
+    )
+
+
+def unpadded(row):
+    return tuple(int(token) for token in row if token != PAD)

@@ -1,0 +1,116 @@
+"""The step that is derived from a graph gives that graph's full pass."""
+
+import warnings
+
+import keras
+import numpy as np
+import pytest
+from keras import ops
+
+import keras_transformer as kt
+from keras_transformer.decoding.graph import Graph
+from keras_transformer.decoding.step import CachedStep
+from tests import reference
+from tests.decoding import graphs
+from tests.decoding.graphs import around, model_of
+from tests.support import assert_close, numpy, padded_ids, teacher_forcing
+
+SOURCE = padded_ids([7, 3])
+
+CACHEABLE = {
+    "post-norm": around(),
+    "pre-norm, learned": around(
+        positions={"positions": "learned", "max_length": 9}, norm_first=True
+    ),
+    "rotary, grouped": around(rotary_base=100.0, num_key_value_heads=2, key_dim=6, value_dim=3),
+    "rms, gated, no bias": around(normalization="rms", activation="swiglu", use_bias=False),
+    "fused, dropouts": around(fused_attention=True, attention_dropout=0.5, activation_dropout=0.5),
+    "alibi": graphs.biased(lambda: kt.AlibiBias(4)),
+    "t5 bias": graphs.biased(lambda: kt.RelativePositionBias(4, 8, 6)),
+    "reused block, adapter": graphs.reused_block_and_adapter,
+    "bare attention, GRU encoder": graphs.bare_attention_over_recurrent_encoder,
+    "convolutional encoder": graphs.convolutional_encoder,
+    "a user's protocol": around(decode=lambda x: graphs.CachedRunningSum()(x)),
+}
+
+UNCACHEABLE = {
+    "gru": lambda x: keras.layers.GRU(16, return_sequences=True, name="culprit")(x),
+    "far convolution": lambda x: keras.layers.Conv1D(
+        16, 2, padding="causal", dilation_rate=5, name="culprit"
+    )(x * 1),
+    "block in a wrapper": lambda x: graphs.Wrapper(name="culprit")(x),
+    "no protocol": lambda x: graphs.RunningSum(name="culprit")(x),
+    "wrong protocol": lambda x: graphs.WronglyCachedRunningSum(name="culprit")(x),
+}
+
+
+@pytest.mark.filterwarnings("error::keras_transformer.DecodingWarning")
+@pytest.mark.parametrize("name", CACHEABLE)
+def test_cached_logits_equal_the_full_pass(name):
+    model, width = model_of(CACHEABLE[name]), 3
+    target = padded_ids([6] * 2 * width, seed=1)
+    full = numpy(model({"source": np.repeat(SOURCE, width, 0), "target": target}))
+    source = {"source": ops.convert_to_tensor(SOURCE)}
+    step = CachedStep(Graph(model), source, kt.Decoding(2, width, max_length=8))
+    cache = step.empty_cache
+    for index in range(6):
+        position = ops.convert_to_tensor(index, "int32")
+        logits, cache = step(ops.convert_to_tensor(target[:, index]), position, cache)
+        assert_close(logits, full[:, index], 2e-4)
+    assert model._translator.generator.verdict == (True, True)
+
+
+def assert_scores_follow_the_full_pass(model, found):
+    for rank in range(found.tokens.shape[1]):
+        labels = found.tokens[:, rank]
+        losses = reference.cross_entropy(labels, numpy(model(teacher_forcing(SOURCE, labels))))
+        real = labels != 0
+        expected = -(losses * real).sum(1) / ((5 + real.sum(1)) / 6) ** 0.6
+        assert_close(found.scores[:, rank], expected, 1e-3)
+
+
+@pytest.mark.parametrize("name", ["t5 bias", "bare attention, GRU encoder", "a user's protocol"])
+def test_the_compiled_search_reorders_every_cache(name):
+    model = model_of(CACHEABLE[name])
+    found = model.generate(SOURCE, n_best=4, max_length=7, min_length=5)
+    assert_scores_follow_the_full_pass(model, found)
+
+
+@pytest.mark.parametrize("name", UNCACHEABLE)
+def test_what_cannot_be_cached_is_named_once_and_decoded_correctly(name):
+    model = model_of(around(decode=UNCACHEABLE[name]))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", kt.DecodingWarning)
+        for _ in range(2):
+            found = model.generate(SOURCE, n_best=2, max_length=8, min_length=7)
+    (message,) = [str(w.message) for w in caught if w.category is kt.DecodingWarning]
+    assert "without a cache" in message and "'culprit'" in message
+    assert_scores_follow_the_full_pass(model, found)
+
+
+@pytest.mark.parametrize(
+    "decode",
+    [
+        lambda x: kt.EncoderBlock(2, 8, name="culprit")(x),
+        lambda x: kt.MultiHeadAttention(2, name="culprit")(x, x),
+    ],
+)
+def test_attention_that_looks_ahead_is_not_cached(decode):
+    with pytest.warns(kt.DecodingWarning, match="'culprit' cannot be cached"):
+        assert not model_of(around(decode=decode))._translator.generator.verdict.cacheable
+
+
+def test_a_lost_mask_is_reported_by_layer_name():
+    model = model_of(around(encode=lambda x: graphs.Unmasking(name="culprit")(x)))
+    with pytest.warns(kt.DecodingWarning, match="'culprit' loses the padding mask"):
+        assert model._translator.generator.verdict == (True, False)
+
+
+def test_a_layer_that_keeps_the_mask_but_ignores_it_is_named():
+    class Centre(graphs.RunningSum):
+        def call(self, inputs):
+            return inputs - ops.sum(inputs, axis=1, keepdims=True)
+
+    model = model_of(around(encode=lambda x: Centre(name="culprit")(x)))
+    with pytest.warns(kt.DecodingWarning, match="'culprit' ignores the padding mask"):
+        assert not model._translator.generator.verdict.ignores_padding

@@ -1,0 +1,102 @@
+import keras
+import numpy as np
+import pytest
+
+import keras_transformer as kt
+from tests import reference
+from tests.support import assert_close, floats, numpy, perturbed
+
+QUERY, VALUE, KEY = floats(2, 4, 12), floats(2, 7, 5, seed=1), floats(2, 7, 9, seed=2)
+REAL = np.arange(7) < np.array([[7], [3]])
+
+
+def built(*inputs, **options):
+    layer = kt.MultiHeadAttention(**{"num_heads": 4, "key_dim": 6, **options})
+    layer(*inputs)
+    return perturbed(layer)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"key_dim": None, "use_bias": False},
+        {"value_dim": 3, "output_dim": 10, "scale": 1.0},
+        {"num_key_value_heads": 2},
+        {"num_key_value_heads": 1, "rotary_base": 100.0},
+        {"fused": True},
+        {"fused": True, "num_key_value_heads": 2, "rotary_base": 100.0},
+    ],
+    ids=str,
+)
+def test_outputs_and_scores_follow_the_formula(options):
+    layer, bias = built(QUERY, VALUE, KEY, **options), floats(1, 4, 4, 7)
+    expected = reference.attention(layer, QUERY, VALUE, KEY, REAL[:, None, None], bias)
+    call = {"value_mask": REAL, "attention_bias": bias}
+    assert_close(layer(QUERY, VALUE, KEY, **call), expected[0])
+    outputs, scores = layer(QUERY, VALUE, KEY, **call, return_attention_scores=True)
+    assert_close(outputs, expected[0])
+    assert_close(scores, expected[1])
+
+
+@pytest.mark.parametrize("shape", [(7, 7), (2, 7, 7), (2, 1, 7), (2, 4, 7, 7)])
+def test_padding_causal_and_explicit_masks_all_apply(shape):
+    layer = built(VALUE, VALUE)
+    explicit = np.random.default_rng(0).random(shape) < 0.6
+    explicit[..., 0] = True
+    by_head = explicit[:, None] if len(shape) == 3 else explicit
+    visible = by_head & np.tri(7, dtype=bool) & REAL[:, None, None]
+    outputs = layer(VALUE, VALUE, attention_mask=explicit, use_causal_mask=True, value_mask=REAL)
+    assert_close(outputs, reference.attention(layer, VALUE, VALUE, visible=visible)[0])
+
+
+def test_two_layers_on_one_memory_both_see_its_mask():
+    memory = keras.layers.Masking()(VALUE * REAL[:, :, None])
+    for layer in (built(QUERY, VALUE), built(QUERY, VALUE)):
+        expected, _ = reference.attention(layer, QUERY, VALUE, visible=REAL[:, None, None])
+        assert_close(layer(QUERY, memory), expected)
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_query_that_sees_nothing_gets_only_the_bias(fused):
+    layer = built(QUERY, VALUE, fused=fused)
+    outputs = layer(QUERY, VALUE, value_mask=np.zeros((2, 7), bool))
+    assert_close(outputs, np.broadcast_to(numpy(layer.output_dense.bias), (2, 4, 12)))
+
+
+def test_projections_start_from_different_weights():
+    layer = kt.MultiHeadAttention(2)
+    layer(QUERY, QUERY)
+    kernels = (layer.query_dense.kernel, layer.key_dense.kernel, layer.value_dense.kernel)
+    assert len({numpy(kernel).tobytes() for kernel in kernels}) == 3
+
+
+def test_symbolic_call_knows_the_shape_of_the_scores():
+    query, value = keras.Input((4, 12)), keras.Input((None, 5))
+    outputs, scores = kt.MultiHeadAttention(3, 2)(query, value, return_attention_scores=True)
+    assert (outputs.shape, scores.shape) == ((None, 4, 12), (None, 3, 4, None))
+
+
+@pytest.mark.parametrize(
+    ("mistake", "words"),
+    [
+        (
+            lambda: kt.MultiHeadAttention(5)(QUERY, QUERY),
+            "num_heads=5 does not divide the width 12",
+        ),
+        (lambda: kt.MultiHeadAttention(4, num_key_value_heads=3), "=3 must divide num_heads=4"),
+        (lambda: kt.MultiHeadAttention(0), "`num_heads`.*Received: 0"),
+        (lambda: kt.MultiHeadAttention(2, dropout=1.5), "`dropout`.*Received: 1.5"),
+        (lambda: kt.MultiHeadAttention(2, 3, rotary_base=9.0)(QUERY, QUERY), "even.*Received: 3"),
+        (lambda: kt.MultiHeadAttention(2)(QUERY[0], QUERY[0]), r"Received shape: \(4, 12\)"),
+        (lambda: built(QUERY, VALUE)(QUERY, KEY), r"time, 5\].*\(2, 7, 9\)"),
+        (lambda: built(QUERY, VALUE)(QUERY, VALUE, VALUE[:, :3]), r"`key`.*\(2, 3, 5\)"),
+        (
+            lambda: built(QUERY, VALUE)(QUERY, VALUE, attention_mask=REAL),
+            r"attention_mask.*\(2, 7\)",
+        ),
+    ],
+)
+def test_errors_quote_the_values(mistake, words):
+    with pytest.raises(kt.InputError, match=words):
+        mistake()

@@ -1,0 +1,73 @@
+import random
+
+import numpy as np
+import pytest
+
+import keras_transformer as kt
+
+TEXTS = ["one two", "fünf $ <s> \\", "你好 🙂", "unseen: Ж", ""]
+
+
+def test_any_text_comes_back_through_byte_fallback(tokenizer):
+    rows = tokenizer.encode(TEXTS)
+    assert tokenizer.decode(rows) == TEXTS
+    assert min(min(row, default=4) for row in rows) >= 4
+    assert (tokenizer.pad_id, tokenizer.start_id, tokenizer.end_id) == (0, 2, 3)
+
+
+def test_decoding_stops_at_the_end_token(tokenizer):
+    one, two = tokenizer.encode(["one", "two"])
+    assert tokenizer.decode(np.array([[*one, 3, *two, 0]])) == ["one"]
+    with pytest.raises(kt.InputError, match="id 9999 is out of range"):
+        tokenizer.decode([[9999]])
+
+
+@pytest.mark.tensorflow
+def test_the_graph_splits_and_joins_as_python_does(tokenizer):
+    rng = random.Random(0)
+    texts = [
+        "".join(rng.choices("one twofür\té€你🙂\u2028", k=rng.randint(0, 20))) for _ in range(300)
+    ]
+    graph, expected = tokenizer.to_graph(), tokenizer.encode(texts)
+    ids = graph.encode(texts)
+    assert ids.to_list() == expected
+    assert [text.decode() for text in graph.decode(ids).numpy()] == tokenizer.decode(expected)
+
+
+@pytest.mark.parametrize("kind", ["bpe", "unigram", "char"])
+def test_a_small_corpus_gets_a_smaller_vocabulary(kind):
+    tokenizer = kt.Tokenizer.train(iter(["a dog", "ein Hund"]), 32_000, kind=kind)
+    assert 260 < tokenizer.vocab_size < 400
+    assert tokenizer.decode(tokenizer.encode(["a cat"])) == ["a cat"]
+
+
+def test_a_character_vocabulary_has_one_token_a_character():
+    tokenizer = kt.Tokenizer.train(["abab abab"] * 9, kind="char")
+    assert tokenizer.pieces(tokenizer.encode(["ab a"])[0]) == ["▁", "a", "b", "▁", "a"]
+
+
+def test_the_sample_is_seeded_and_reaches_the_end_of_a_sorted_corpus():
+    texts = [f"early{n}" for n in range(2000)] + [f"zuletzt{n}" for n in range(2000)]
+    first, again = (kt.Tokenizer.train(texts, 320, sample_size=100, seed=1) for _ in range(2))
+    assert first.proto == again.proto
+    assert len(first.encode(["zuletzt"])[0]) == 1
+
+
+def test_a_sentencepiece_file_can_be_used(tokenizer, tmp_path):
+    (tmp_path / "sp.model").write_bytes(tokenizer.proto)
+    assert kt.Tokenizer.from_file(tmp_path / "sp.model").encode(TEXTS) == tokenizer.encode(TEXTS)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "words"),
+    [
+        (lambda: kt.Tokenizer.train(["abc"], 100), "100 entries.*use at least 264"),
+        (lambda: kt.Tokenizer.train(["", " "]), "no text"),
+        (lambda: kt.Tokenizer.train("corpus.txt"), "list of strings"),
+        (lambda: kt.Tokenizer.train([("a", "b")]), "list of strings"),
+        (lambda: kt.Tokenizer(b"junk"), "not a SentencePiece model"),
+    ],
+)
+def test_errors_name_the_cause(mistake, words):
+    with pytest.raises(kt.InputError, match=words):
+        mistake()

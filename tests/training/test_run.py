@@ -1,0 +1,182 @@
+import errno
+import importlib.util
+import json
+import shutil
+import signal
+
+import keras
+import numpy as np
+import pytest
+
+import keras_transformer as kt
+from keras_transformer.training import publisher, run_folder
+from tests import support
+from tests.support import assert_same_weights
+from tests.training import runs
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    """A run that was left alone."""
+    folder = tmp_path_factory.mktemp("finished")
+    runs.train(folder)
+    return folder
+
+
+@pytest.fixture
+def copy(finished, tmp_path):
+    return shutil.copytree(finished, tmp_path / "run")
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_a_run_leaves_its_config_log_picture_and_few_checkpoints(finished):
+    log = runs.log(finished)
+    assert [row["step"] for row in log] == [10, 20, 30] and log[-1]["loss"] < log[0]["loss"]
+    assert log[0]["learning_rate"] == pytest.approx(0.02) and log[-1]["learning_rate"] < 2e-4
+    assert runs.checkpoint_steps(finished) == [24, 28, 30]
+    assert (finished / "curves.png").read_bytes().startswith(b"\x89PNG")
+    config, recipe = kt.read_config(finished / "config.json")
+    assert (config.d_model, recipe) == (16, kt.Recipe(**runs.RECIPE))
+    expects_events = support.ON_TENSORFLOW and importlib.util.find_spec("tensorboard") is not None
+    assert any(finished.glob("tensorboard/events.*")) == expects_events
+
+
+def test_the_saved_model_is_the_moving_average(finished):
+    stored = np.load(finished / "checkpoints" / "step-000000030.npz")
+    table = runs.weights(finished)[0]
+    matches = [name for name in stored.files if np.array_equal(stored[name], table)]
+    assert len(matches) == 1 and matches != ["arr_0"]
+
+
+def test_a_finished_run_says_so_and_changes_nothing(copy, capsys):
+    before = contents(copy)
+    runs.train(copy)
+    assert "already finished" in capsys.readouterr().out
+    assert contents(copy) == before
+
+
+def test_ctrl_c_saves_first_and_the_run_resumes_to_the_same_weights(finished, tmp_path, capsys):
+    interrupt = runs.at_batch(25, lambda model: signal.raise_signal(signal.SIGINT))
+    with pytest.raises(KeyboardInterrupt):
+        runs.train(tmp_path, callbacks=[interrupt])
+    assert runs.checkpoint_steps(tmp_path)[-1] == 13
+    runs.train(tmp_path)
+    assert "Resuming from step 13\n" in capsys.readouterr().out
+    assert_same_weights(runs.weights(tmp_path), runs.weights(finished), 1e-6)
+    assert [row["step"] for row in runs.log(tmp_path)] == [10, 20, 30]
+
+
+def test_damaged_checkpoints_cost_their_intervals_and_say_so(finished, copy, capsys, caplog):
+    *_, older, newest = sorted(copy.glob("checkpoints/*.npz"))
+    newest.write_bytes(newest.read_bytes()[:-100])
+    data = bytearray(older.read_bytes())
+    data[1000] ^= 1
+    older.write_bytes(data)
+    (copy / "model.keras").unlink()
+    runs.train(copy)
+    assert caplog.text.count("is damaged") == 2
+    assert "Resuming from step 24" in capsys.readouterr().out
+    assert_same_weights(runs.weights(copy), runs.weights(finished), 1e-6)
+
+
+def test_a_full_disk_costs_one_interval_and_nan_keeps_the_last_good_one(
+    tmp_path, monkeypatch, caplog
+):
+    def savez(path, *arrays, progress, real=np.savez):
+        if path.name.endswith("008.npz"):
+            path.write_bytes(b"half a file")
+            raise OSError(errno.ENOSPC, "No space left on device")
+        real(path, *arrays, progress=progress)
+
+    def poison(model):
+        model.weights[0].assign(model.weights[0] * np.nan)
+
+    monkeypatch.setattr(np, "savez", savez)
+    with pytest.raises(kt.TrainingError, match="NaN .* step 12"):
+        runs.train(tmp_path, callbacks=[runs.at_batch(23, poison)])
+    assert "checkpoint of step 8 (No space left on device)" in caplog.text
+    assert sorted(p.name[-6:] for p in (tmp_path / "checkpoints").iterdir()) == ["04.npz", "10.npz"]
+    assert np.isfinite(runs.weights(tmp_path)[0]).all()
+
+
+def test_early_stopping_keeps_the_best_model(tmp_path, monkeypatch):
+    scripted, tables, real = iter([5.0, 9.0, 7.0, 8.0]), [], publisher.Publisher.dev_scores
+
+    def dev_scores(self):
+        tables.append(self._copy.get_weights()[0])
+        return {**real(self), "val_bleu": next(scripted)}
+
+    monkeypatch.setattr(publisher.Publisher, "dev_scores", dev_scores)
+    runs.train(tmp_path, recipe={"steps": 500, "patience": 2}, dev_pairs=runs.DEV_PAIRS)
+    log = runs.log(tmp_path)
+    assert [row["val_bleu"] for row in log] == [5, 9, 7, 8]
+    assert log[-1]["val_loss"] < log[0]["val_loss"] and log[-1]["val_chrf"] > 0
+    np.testing.assert_array_equal(runs.weights(tmp_path)[0], tables[1])
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"pairs": runs.PAIRS[1:]}, "other training data"),
+        ({"dev_pairs": runs.DEV_PAIRS}, "other dev data"),
+        ({"model": {"d_model": 32}}, "d_model was 16, not 32"),
+        ({"recipe": {"seed": 1}}, "seed was 0, not 1"),
+        ({"recipe": {"steps": 10}}, "30 steps, which can only grow"),
+        ({"recipe": {"epochs": 99}}, "30 steps, which can only grow"),
+    ],
+)
+def test_a_folder_is_not_overwritten_by_another_run(copy, changes, words):
+    before = contents(copy)
+    with pytest.raises(kt.InputError, match=words):
+        runs.train(copy, **changes)
+    assert contents(copy) == before
+
+
+def test_unsafe_folders_are_refused(copy, tmp_path):
+    with run_folder.locked(copy), pytest.raises(kt.InputError, match="in use by another run"):
+        runs.train(copy)
+    with pytest.raises(kt.InputError, match="holds other files"):
+        runs.train(tmp_path)
+    with pytest.raises(kt.InputError, match="gs://bucket/run is not a local path"):
+        runs.train("gs://bucket/run")
+
+
+def test_a_failed_start_does_not_bind_the_folder(tmp_path):
+    with pytest.raises(kt.InputError, match="use at least"):
+        runs.train(tmp_path, recipe={"vocab_size": 50})
+    with pytest.raises(kt.InputError, match="no usable training pairs"):
+        runs.train(tmp_path, recipe={"max_length": 1})
+
+
+def test_init_fine_tunes_in_half_precision_under_a_time_budget(finished, tmp_path):
+    recipe = {"minutes": 0.02, "precision": "mixed_bfloat16", "learning_rate": 1e-5}
+    policies = []
+    note = runs.at_batch(
+        1, lambda model: policies.append(model.get_layer("decoder_0").compute_dtype)
+    )
+    runs.train(tmp_path, recipe={**recipe, "eval_steps": 9999}, init=finished, callbacks=[note])
+    tuned, start = kt.load_model(tmp_path), kt.load_model(finished)
+    assert policies == ["bfloat16"] and tuned.get_layer("decoder_0").compute_dtype == "float32"
+    assert tuned.tokenizer.proto == start.tokenizer.proto
+    assert 0 < np.abs(tuned.get_weights()[0] - start.get_weights()[0]).max() < 0.01
+    assert 0.02 <= runs.log(tmp_path)[-1]["minutes"] < 0.2
+    assert json.loads((tmp_path / "config.json").read_text())["init"]["parameters"] > 0
+
+
+@pytest.mark.tensorflow
+def test_a_mirrored_run_with_a_character_source_resumes_exactly(tmp_path):
+    import tensorflow as tf
+
+    strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+    recipe = {"steps": 7, "source_vocab_kind": "char", "accumulation": 1, "ema_momentum": None}
+    runs.train(tmp_path, recipe=recipe, strategy=strategy)
+    model = kt.load_model(tmp_path)
+    assert len(model.source_tokenizer.encode(["one"])[0]) == 4
+    assert len(model.tokenizer.encode(["eins"])[0]) == 1
+    (tmp_path / "checkpoints" / "step-000000007.npz").unlink()
+    keras.utils.set_random_seed(5)
+    runs.train(tmp_path, recipe=recipe, strategy=strategy)
+    assert_same_weights(runs.weights(tmp_path), model.get_weights(), 1e-6)

@@ -1,0 +1,78 @@
+import pytest
+
+import keras_transformer as kt
+from keras_transformer.training.budget import Budget
+from keras_transformer.training.checkpoints import Progress
+from keras_transformer.training.strategies import make_strategy
+
+
+def read(tmp_path, text, **arguments):
+    (tmp_path / "c.toml").write_bytes(text.encode())
+    return kt.read_config(tmp_path / "c.toml", **arguments)
+
+
+def test_a_config_file_changes_its_preset(tmp_path):
+    text = '\ufeffpreset = "base"\r\n[model]\r\ndropout = 0\r\n[recipe]\r\nminutes = 5\r\n'
+    config, recipe = read(tmp_path, text)
+    assert (config.d_model, config.dropout, recipe.warmup_steps) == (512, 0, 4000)
+    assert recipe.budget == ("minutes", 5)
+    assert read(tmp_path, text, preset="tiny")[0].d_model == 128
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("[recipe]\nlearning_rte = 1", "Unknown key `learning_rte`.*Did you mean `learning_rate`"),
+        ("dropout = 0.1", r"`dropout`.*belongs under \[model\]"),
+        ("[training]\nsteps = 1", "Unknown key `training`"),
+        ('[model]\nd_model = "big"', "`d_model`.*must be int, not 'big'"),
+        ("[recipe]\nsteps = true", "`steps`.*must be int, not True"),
+        ("[recipe]\nsteps = 5\nepochs = 1", "only one of epochs and steps"),
+        ('{"recipe": {"seed": null}}', "`seed`.*must be int, not None"),
+        ("model = 3", "must be a table"),
+        ("steps: 5", "not valid TOML.*line 1"),
+    ],
+)
+def test_mistakes_in_a_config_file_are_named(tmp_path, text, words):
+    with pytest.raises(kt.InputError, match=words):
+        read(tmp_path, text)
+
+
+@pytest.mark.parametrize(
+    ("budget", "halfway"),
+    [
+        ({"steps": 80}, Progress(step=40)),
+        ({"epochs": 4, "accumulation": 2}, Progress(step=100)),
+        ({"minutes": 2}, Progress(step=7, seconds=60)),
+    ],
+)
+def test_each_kind_of_budget_is_spent_in_its_own_unit(budget, halfway):
+    assert Budget(kt.Recipe(**budget), batches_per_epoch=100).spent(halfway) == 0.5
+
+
+@pytest.mark.parametrize("steps", [50, 10_000])
+def test_annealing_reaches_the_peak_and_ends_at_zero_whatever_the_budget(steps):
+    recipe = kt.Recipe(steps=steps)
+    rates = [recipe._rate(step, step / steps) for step in range(steps + 1)]
+    peak = rates.index(max(rates))
+    assert rates[peak] == pytest.approx(recipe.learning_rate) and rates[-1] == pytest.approx(0)
+    assert rates[:peak] == sorted(rates[:peak]) and rates[peak:] == sorted(rates[peak:])[::-1]
+
+
+@pytest.mark.tensorflow
+@pytest.mark.parametrize(
+    ("config", "words"),
+    [
+        ("", "needs the cluster in the TF_CONFIG"),
+        ("{oops", "TF_CONFIG must be JSON"),
+        (
+            '{"cluster": {"worker": ["127.0.0.1:1"]}, "task": {"type": "worker", "index": 3}}',
+            "in the cluster",
+        ),
+        ('{"cluster": {"ps": ["127.0.0.1:1"]}}', "ParameterServerStrategy"),
+    ],
+)
+def test_a_bad_cluster_is_refused(monkeypatch, config, words):
+    monkeypatch.setenv("TF_CONFIG", config)
+    with pytest.raises(kt.InputError, match=words):
+        make_strategy("multi-worker")
