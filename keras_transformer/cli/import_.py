@@ -1,0 +1,28 @@
+"""Import a pretrained T5, BART or Marian model."""
+
+import argparse
+
+from keras_transformer.cli.startup import library
+from keras_transformer.errors import InputError
+from keras_transformer.paths import local_path, replacing
+
+__all__: list[str] = []
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("checkpoint", metavar="NAME_OR_FOLDER", help="such as google-t5/t5-small")
+    parser.add_argument("--out", required=True, metavar="M.keras", help="the file to write")
+    parser.add_argument(
+        "--prefix", metavar="TEXT", help="a T5 task or a Marian >>tag<<, put before every source"
+    )
+
+
+def run(arguments: argparse.Namespace) -> None:
+    out = local_path(arguments.out)
+    if out.suffix != ".keras" or out.is_dir():
+        raise InputError(f"--out must name a `.keras` file. Received: {out}")
+    model = library().import_pretrained(arguments.checkpoint, prefix=arguments.prefix)
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(out) as partial:
+        model.save(partial)
+    print(f"Imported {model.count_params():,} parameters to {out}")

@@ -1,0 +1,106 @@
+"""A checkpoint's generation settings, in this package's terms."""
+
+from typing import Any
+
+from keras_transformer.decoding.options import DecodingOptions
+from keras_transformer.pretrained.checkpoint import Checkpoint, Settings
+
+__all__: list[str] = []
+
+# Settings that would change the output and have no counterpart, with the value that turns each off.
+_OFF: dict[str, Any] = {
+    **dict.fromkeys(["num_beam_groups", "encoder_repetition_penalty", "guidance_scale"], 1),
+    **dict.fromkeys(["encoder_no_repeat_ngram_size", "diversity_penalty", "penalty_alpha"], 0),
+    **dict.fromkeys(["begin_suppress_tokens", "forced_decoder_ids", "force_words_ids"]),
+    **dict.fromkeys(["sequence_bias", "exponential_decay_length_penalty", "stop_strings"]),
+    **dict.fromkeys(["constraints", "watermarking_config"]),
+}
+_OFF_WHEN_SAMPLING = {
+    "typical_p": 1,
+    "epsilon_cutoff": 0,
+    "eta_cutoff": 0,
+    "min_p": 0,
+    "top_h": None,
+}
+_STOP_RULES = {True: "when_full", False: "when_behind", "never": "proven"}
+
+
+class Generation:
+    """From generation_config.json, or from config.json in a checkpoint older than that file.
+
+    Attributes:
+        special_ids: `pad_id`, `start_id` and `end_id`.
+        target_start: The forced first token, if there is one.
+    """
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        config = self._config = checkpoint.config
+        settings = self._settings = checkpoint.optional_settings("generation_config.json") or config
+        settings.require(**_OFF)
+        self.special_ids = {
+            "pad_id": self._token("pad_token_id"),
+            "start_id": self._token("decoder_start_token_id"),
+            "end_id": self._token("eos_token_id"),
+        }
+        self.target_start: tuple[int, ...] = ()
+        if "forced_bos_token_id" in settings:
+            self.target_start = (self._token("forced_bos_token_id"),)
+        elif settings.get("force_bos_token_to_be_generated"):
+            self.target_start = (self._token("bos_token_id"),)
+
+    def options(self) -> DecodingOptions:
+        settings = self._settings
+        positions = self._config.get("max_position_embeddings")
+        return DecodingOptions(
+            beam_size=settings.get("num_beams", DecodingOptions.beam_size),
+            length_penalty=settings.get("length_penalty", 1.0),
+            length_formula="plain",
+            stop_rule=_STOP_RULES.get(settings.get("early_stopping"), "when_behind"),
+            max_length=self._max_length(positions),
+            min_length=self._length("min") or DecodingOptions.min_length,
+            max_source_length=positions or self._config.get("n_positions", 512),
+            banned_tokens=_banned_tokens(settings, self.special_ids["end_id"]),
+            no_repeat_ngram_size=settings.get("no_repeat_ngram_size") or None,
+            repetition_penalty=settings.get("repetition_penalty", 1.0),
+            **_sampling(settings),
+        )
+
+    def _token(self, name: str) -> int:
+        settings = self._settings if name in self._settings else self._config
+        token, *others = settings[name] if isinstance(settings[name], list) else [settings[name]]
+        if others:
+            raise settings.unsupported(name, "it must be a single token")
+        return token
+
+    def _length(self, bound: str) -> int:
+        """Without the start token, which transformers counts; 0 if the checkpoint names none."""
+        total = self._settings.get(f"{bound}_length", 0)
+        return self._settings.get(f"{bound}_new_tokens", max(total - 1, 0))
+
+    def _max_length(self, positions: int | None) -> int | None:
+        length = self._length("max")
+        if length and "forced_eos_token_id" in self._settings:
+            if self._token("forced_eos_token_id") != self.special_ids["end_id"]:
+                raise self._settings.unsupported("forced_eos_token_id", "it must be the end token")
+            # Stopping one short of a forced end gives the same text, and reports it as truncated.
+            length -= 1
+        return min(length, positions or length) or None
+
+
+def _banned_tokens(settings: Settings, end_id: int) -> tuple[int, ...]:
+    words = settings.get("bad_words_ids", [])
+    if any(len(word) != 1 for word in words):
+        raise settings.unsupported("bad_words_ids", "only single tokens can be banned")
+    bad = {token for (token,) in words} - {end_id}  # transformers lets the end token through too.
+    return tuple(sorted(bad.union(settings.get("suppress_tokens", []))))
+
+
+def _sampling(settings: Settings) -> dict[str, Any]:
+    if not settings.get("do_sample"):
+        return {}
+    settings.require(num_beams=1, **_OFF_WHEN_SAMPLING)
+    return {
+        "temperature": settings.get("temperature", 1.0),
+        "top_k": settings.get("top_k", 50) or None,
+        "top_p": settings.get("top_p"),
+    }

@@ -1,0 +1,80 @@
+"""Reads a checkpoint's vocabulary, from its original files or from a lone tokenizer.json."""
+
+import base64
+from typing import Any
+
+from keras_transformer.errors import InputError
+from keras_transformer.pretrained.checkpoint import Checkpoint, Settings
+
+__all__: list[str] = []
+
+
+def refuse_added_tokens(checkpoint: Checkpoint) -> None:
+    """transformers cuts such words out of a text before it splits the rest, which we do not."""
+    added = [
+        *checkpoint.optional_settings("tokenizer.json").get("added_tokens", []),
+        *checkpoint.optional_settings("tokenizer_config.json")
+        .get("added_tokens_decoder", {})
+        .values(),
+    ]
+    if words := [token["content"] for token in added if not token.get("special")]:
+        raise InputError(
+            f"The tokenizer has added tokens, such as {words[0]!r}, which are not supported. "
+            "Import a checkpoint with its family's original vocabulary."
+        )
+
+
+def t5_proto(checkpoint: Checkpoint) -> bytes:
+    """The bytes of a SentencePiece model that decodes the unknown token to nothing."""
+    from google.protobuf.message import DecodeError
+    from sentencepiece import sentencepiece_model_pb2
+
+    model = sentencepiece_model_pb2.ModelProto()
+    if checkpoint.has("spiece.model") or not checkpoint.has("tokenizer.json"):
+        path = checkpoint.path("spiece.model")
+        try:
+            model.ParseFromString(path.read_bytes())
+        except DecodeError:
+            raise InputError(f"{path} is not a SentencePiece model. Download it again.") from None
+    else:
+        _fill_unigram(model, checkpoint.settings("tokenizer.json"))
+    model.trainer_spec.unk_surface = ""
+    return model.SerializeToString()
+
+
+def _fill_unigram(model: Any, saved: Settings) -> None:
+    """Undoes transformers' conversion of a SentencePiece model."""
+    unigram = Settings(saved.file, saved["model"])
+    unigram.require(type="Unigram", byte_fallback=False)
+    kinds = model.SentencePiece
+    special = {token["id"]: kinds.CONTROL for token in saved.get("added_tokens", [])}
+    special[unigram["unk_id"]] = kinds.UNKNOWN
+    for token, (piece, score) in enumerate(unigram["vocab"]):
+        model.pieces.add(piece=piece, score=score, type=special.get(token, kinds.NORMAL))
+    normalizer = saved.get("normalizer", {})
+    for step in normalizer.get("normalizers", [normalizer]):
+        if rules := step.get("precompiled_charsmap"):
+            model.normalizer_spec.precompiled_charsmap = base64.b64decode(rules)
+
+
+def byte_pairs(checkpoint: Checkpoint) -> tuple[dict[str, int], list[str]]:
+    """The id of each piece that the model has a row for, and the merges in their order."""
+    if checkpoint.has("merges.txt") or not checkpoint.has("tokenizer.json"):
+        ids: dict[str, int] = checkpoint.settings("vocab.json")
+        lines = checkpoint.path("merges.txt").read_text("utf-8").splitlines()
+        merges = [line for line in lines if line and not line.startswith("#version")]
+    else:
+        saved = Settings("tokenizer.json", checkpoint.settings("tokenizer.json")["model"])
+        ids = saved["vocab"]
+        merges = [pair if isinstance(pair, str) else " ".join(pair) for pair in saved["merges"]]
+    rows = checkpoint.config["vocab_size"]  # bart-large-cnn has none for "<mask>".
+    return {piece: token for piece, token in ids.items() if token < rows}, merges
+
+
+def id_table(checkpoint: Checkpoint, file: str) -> list[str]:
+    """The pieces of a JSON object from pieces to ids, in the order of the ids."""
+    ids = checkpoint.settings(file)
+    pieces = {token: piece for piece, token in ids.items()}
+    if pieces.keys() != set(range(len(ids))):
+        raise InputError(f"{file} must number its entries from 0, with no gaps and no repeats.")
+    return [pieces[token] for token in range(len(ids))]
