@@ -1,0 +1,48 @@
+import pytest
+
+import keras_transformer as kt
+from tests.pretrained import checkpoints
+
+VOCABULARY = checkpoints.marian_vocabulary(checkpoints.ENGLISH, checkpoints.GERMAN)
+TEXTS = [">>nld<< A dog", ">>deu<<", ">>xx<<a", "a >>deu<<", ">>a\n<< b <<", ">>a", "läuft 你", ""]
+
+
+@pytest.fixture(scope="module")
+def marian(tmp_path_factory):
+    folder = checkpoints.write(tmp_path_factory.mktemp("marian"), "marian", max_length=5)
+    return kt.import_pretrained(folder)
+
+
+def test_only_an_opening_tag_is_one_token(marian):
+    plain, tagged, late = marian.source_tokenizer.encode(["A dog", ">>nld<< A dog", "a >>nld<<"])
+    assert tagged == [VOCABULARY[">>nld<<"], *plain]
+    assert VOCABULARY[">>nld<<"] not in late
+
+
+def test_the_table_decides_what_is_unknown(marian):
+    """The English SentencePiece model has no "ä", but the joint table has."""
+    (ids,) = marian.source_tokenizer.encode(["aäa你"])
+    assert VOCABULARY["ä"] in ids
+    assert ids[-1] == VOCABULARY["<unk>"]
+    assert marian.tokenizer.decode([ids]) == ["aäa"]
+
+
+@pytest.mark.tensorflow
+def test_the_graph_agrees_with_python(marian):
+    import tensorflow as tf
+
+    reader, writer = marian.source_tokenizer, marian.tokenizer
+    rows = reader.encode([*TEXTS, *checkpoints.ENGLISH])
+    assert reader.to_graph().encode(tf.constant([*TEXTS, *checkpoints.ENGLISH])).to_list() == rows
+    texts = writer.to_graph().decode(tf.ragged.constant(rows)).numpy()
+    assert [text.decode() for text in texts] == writer.decode(rows)
+
+
+@pytest.mark.slow
+@pytest.mark.tensorflow
+def test_the_export_reads_tags_through_a_session(marian, tmp_path):
+    exported = kt.ExportedModel(kt.export(marian, tmp_path, beam_size=1))
+    own = [found[0] for found in marian.translate_n_best(TEXTS, beam_size=1)]
+    served = exported.answers(TEXTS)
+    assert [answer["text"] for answer in served] == [best.text for best in own]
+    assert [a["score"] for a in served] == pytest.approx([best.score for best in own], abs=1e-4)
