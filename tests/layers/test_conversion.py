@@ -22,7 +22,7 @@ def vectors(time, width=16):
 
 def perturbed(layer, *inputs):
     """Built, with biases and norms that are no longer zeros and ones."""
-    layer(*inputs)
+    layer.build(*(array.shape for array in inputs))
     rng = np.random.default_rng(0)
     layer.set_weights([w + rng.normal(scale=0.2, size=w.shape) for w in layer.get_weights()])
     return layer

@@ -54,7 +54,10 @@ def wrapped(nlp, proto):
     }
 
 
-@pytest.fixture(scope="module", params=["sentencepiece", "wordpiece", "byte_pair"])
+SLOW_FAMILIES = [pytest.param(n, marks=pytest.mark.slow) for n in ("sentencepiece", "wordpiece")]
+
+
+@pytest.fixture(scope="module", params=["byte_pair", *SLOW_FAMILIES])
 def model(request, wrapped):
     keras.utils.set_random_seed(0)
     model = kt.build_transformer(TINY, wrapped[request.param])
