@@ -1,0 +1,3 @@
+"""Shows where a model attends: weights, word alignments and heat maps."""
+
+__all__: list[str] = []
