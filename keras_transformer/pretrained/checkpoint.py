@@ -85,7 +85,8 @@ class Checkpoint:
     def fetch(self, files: list[str]) -> None:
         """Downloads those of the files that the hub has, from the config's own commit."""
         if self._on_hub and not all(map(self.has, files)):
-            self._download(files, revision=self._folder.name)
+            # The config is listed so that the client does not warn when nothing else matches.
+            self._download([*files, "config.json"], revision=self._folder.name)
 
     def _download(self, patterns: list[str], revision: str | None) -> Path:
         hub = from_extra("huggingface_hub")

@@ -37,7 +37,7 @@ class Generation:
         config = self._config = checkpoint.config
         settings = self._settings = checkpoint.optional_settings("generation_config.json") or config
         settings.require(**_OFF)
-        self.special_ids = {
+        self.special_ids: dict[str, Any] = {
             "pad_id": self._token("pad_token_id"),
             "start_id": self._token("decoder_start_token_id"),
             "end_id": self._token("eos_token_id"),

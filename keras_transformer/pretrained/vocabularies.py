@@ -1,6 +1,7 @@
 """Reads a checkpoint's vocabulary, from its original files or from a lone tokenizer.json."""
 
 import base64
+import re
 from typing import Any
 
 from keras_transformer.errors import InputError
@@ -8,20 +9,22 @@ from keras_transformer.pretrained.checkpoint import Checkpoint, Settings
 
 __all__: list[str] = []
 
+_STANDARD_TOKEN = r"<(pad|/?s|unk|mask|extra_id_\d+|eop|eod)>"
+
 
 def refuse_added_tokens(checkpoint: Checkpoint) -> None:
     """transformers cuts such words out of a text before it splits the rest, which we do not."""
-    added = [
-        *checkpoint.optional_settings("tokenizer.json").get("added_tokens", []),
-        *checkpoint.optional_settings("tokenizer_config.json")
-        .get("added_tokens_decoder", {})
-        .values(),
+    read = checkpoint.optional_settings
+    entries = [
+        *read("tokenizer.json").get("added_tokens", []),
+        *read("tokenizer_config.json").get("added_tokens_decoder", {}).values(),
     ]
-    if words := [token["content"] for token in added if not token.get("special")]:
-        raise InputError(
-            f"The tokenizer has added tokens, such as {words[0]!r}, which are not supported. "
-            "Import a checkpoint with its family's original vocabulary."
-        )
+    for word in [*(entry["content"] for entry in entries), *read("added_tokens.json")]:
+        if not re.fullmatch(_STANDARD_TOKEN, word):
+            raise InputError(
+                f"The tokenizer has added tokens, such as {word!r}, which are not supported. "
+                "Import a checkpoint with its family's original vocabulary."
+            )
 
 
 def t5_proto(checkpoint: Checkpoint) -> bytes:

@@ -153,7 +153,7 @@ class Tokenizer(BaseTokenizer):
         return cls(_train(text_list(sample), vocab_size, kind))
 
     @classmethod
-    def from_file(cls, path: str | Path, **special_ids: int) -> "Tokenizer":
+    def from_file(cls, path: str | Path, **special_ids: Any) -> "Tokenizer":
         """Reads a SentencePiece `.model` file; `pad_id`, `start_id` or `end_id` may be given."""
         return cls(Path(path).read_bytes(), **special_ids)
 

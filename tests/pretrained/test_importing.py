@@ -26,7 +26,12 @@ def layer_names(model):
 
 @pytest.mark.filterwarnings("error::keras_transformer.DecodingWarning")
 @pytest.mark.parametrize(
-    ("family", "prefix"), [("t5", "translate: "), ("marian", ">>deu<<"), ("bart", None)]
+    ("family", "prefix"),
+    [
+        ("t5", "translate: "),
+        ("marian", ">>deu<<"),
+        pytest.param("bart", None, marks=pytest.mark.slow),
+    ],
 )
 def test_the_command_writes_a_model_that_reloads_whole(tmp_path, family, prefix):
     folder = checkpoints.write(tmp_path / family, family, max_length=5, forced_bos_token_id=7)
@@ -92,6 +97,13 @@ def test_an_untied_model_needs_its_output_table(tmp_path):
         imported(tmp_path, "t5", tie_word_embeddings=False)
 
 
+def test_a_model_saved_without_its_output_layer_has_shorter_names(tmp_path):
+    tensors = checkpoints.random_tensors("marian")
+    bare = {n.removeprefix("model."): x for n, x in tensors.items() if n.startswith("model.")}
+    model = imported(tmp_path, "marian", bare, architectures=["MarianModel"])
+    assert model.count_params() == sum(tensor.size for tensor in bare.values())
+
+
 def test_marians_stored_positions_must_be_the_fixed_table(tmp_path):
     angles = np.arange(POSITIONS)[:, None] / 10_000 ** (np.arange(0, WIDTH, 2) / WIDTH)
     table = np.hstack([np.sin(angles), np.cos(angles)]).astype("float16")
@@ -120,7 +132,7 @@ def test_an_unsupported_option_is_refused_by_name(tmp_path, family, name, value)
         imported(tmp_path, family, **{name: value})
 
 
-ADDED = {"added_tokens_decoder": {"99": {"content": "<new>", "special": False}}}
+ADDED = {"added_tokens_decoder": {"99": {"content": "<new>", "special": True}}}
 OUTSIDE = {"weight_map": {QUERY: "../model.safetensors"}}
 
 
@@ -133,6 +145,7 @@ OUTSIDE = {"weight_map": {QUERY: "../model.safetensors"}}
         ({"spiece.model": None}, "has no spiece.model"),
         ({"spiece.model": "text"}, "not a SentencePiece model"),
         ({"tokenizer_config.json": json.dumps(ADDED)}, "added tokens, such as '<new>'"),
+        ({"added_tokens.json": '{"<extra_id_0>": 98, "word": 99}'}, "such as 'word'"),
         ({"model.safetensors": None}, "has no weights"),
         ({"model.safetensors": "cut short"}, "is damaged"),
         ({"model.safetensors": None, "pytorch_model.bin": ""}, "pip install torch"),

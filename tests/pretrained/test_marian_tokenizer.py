@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 
 import keras_transformer as kt
@@ -46,3 +48,11 @@ def test_the_export_reads_tags_through_a_session(marian, tmp_path):
     served = exported.answers(TEXTS)
     assert [answer["text"] for answer in served] == [best.text for best in own]
     assert [a["score"] for a in served] == pytest.approx([best.score for best in own], abs=1e-4)
+
+
+def test_a_file_from_the_first_release_answers_as_it_did():
+    """`marian.keras` has random weights, and is never written again: it pins the file format."""
+    model = kt.load_model(Path(__file__).with_name("marian.keras"))
+    ((best,),) = model.translate_n_best(["A dog runs."])
+    assert best.text == "spare216spare256spare209mspare205spare101"
+    assert best.score == pytest.approx(-3.48097, abs=1e-4)
