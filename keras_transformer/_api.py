@@ -14,8 +14,12 @@ from keras_transformer.fitting.exact_fit import ExactFit
 from keras_transformer.fitting.loss import SequenceLoss
 from keras_transformer.fitting.metrics import Perplexity, TokenAccuracy
 from keras_transformer.fitting.schedule import WarmupSchedule
+from keras_transformer.inspection.maps import AttentionMaps
+from keras_transformer.inspection.sentence import attention_maps
+from keras_transformer.inspection.words import Alignment
 from keras_transformer.layers.attention import MultiHeadAttention
 from keras_transformer.layers.blocks import DecoderBlock, EncoderBlock
+from keras_transformer.layers.conversion import convert_layer
 from keras_transformer.layers.embedding import PositionalEmbedding, TokenEmbedding
 from keras_transformer.layers.feed_forward import FeedForward
 from keras_transformer.layers.position_bias import AlibiBias, RelativePositionBias
@@ -27,11 +31,15 @@ from keras_transformer.model.config import TransformerConfig
 from keras_transformer.model.loading import load_model
 from keras_transformer.model.seq2seq import Seq2Seq
 from keras_transformer.model.translation import Translation
+from keras_transformer.pretrained.importing import import_pretrained
+from keras_transformer.pretrained.logit_bias import LogitBias
+from keras_transformer.pretrained.marian_tokenizer import MarianTokenizer
 from keras_transformer.serving.export import export
 from keras_transformer.serving.exported import ExportedModel
 from keras_transformer.serving.status import Status
 from keras_transformer.text.corpus import Corpus, read_pairs
 from keras_transformer.text.dataset import make_dataset
+from keras_transformer.text.nlp_tokenizer import KerasNLPTokenizer
 from keras_transformer.text.tokenizer import BaseTokenizer, Tokenizer
 from keras_transformer.training.config_file import read_config
 from keras_transformer.training.recipe import Recipe
@@ -39,6 +47,8 @@ from keras_transformer.training.run import train
 
 __all__ = [
     "AlibiBias",
+    "Alignment",
+    "AttentionMaps",
     "BaseTokenizer",
     "Corpus",
     "DataWarning",
@@ -53,6 +63,9 @@ __all__ = [
     "FeedForward",
     "Hypotheses",
     "InputError",
+    "KerasNLPTokenizer",
+    "LogitBias",
+    "MarianTokenizer",
     "MultiHeadAttention",
     "NotCacheable",
     "Perplexity",
@@ -72,8 +85,11 @@ __all__ = [
     "TransformerConfig",
     "Translation",
     "WarmupSchedule",
+    "attention_maps",
     "build_transformer",
+    "convert_layer",
     "export",
+    "import_pretrained",
     "load_model",
     "make_dataset",
     "read_config",
