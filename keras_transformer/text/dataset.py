@@ -8,7 +8,7 @@ import numpy as np
 
 from keras_transformer.backend.tensors import NAME
 from keras_transformer.text.batching import Batch, Batches
-from keras_transformer.text.tokenizer import BaseTokenizer
+from keras_transformer.text.nlp_tokenizer import as_tokenizer
 
 __all__ = ["make_dataset"]
 
@@ -17,10 +17,10 @@ _PREFETCHED = 4
 
 def make_dataset(
     pairs: Any,
-    tokenizer: BaseTokenizer,
+    tokenizer: Any,
     batch_tokens: int = 4096,
     *,
-    source_tokenizer: BaseTokenizer | None = None,
+    source_tokenizer: Any = None,
     max_length: int = 256,
     shuffle: bool = True,
     seed: int = 0,
@@ -44,6 +44,8 @@ def make_dataset(
     Returns:
         A `tf.data.Dataset`; on other backends than TensorFlow, a `keras.utils.PyDataset`.
     """
+    tokenizer = as_tokenizer(tokenizer)
+    source_tokenizer = source_tokenizer and as_tokenizer(source_tokenizer)
     batches = Batches(pairs, tokenizer, source_tokenizer, batch_tokens, max_length, seed)
     return by_epoch(batches, shuffle, seed)
 

@@ -1,0 +1,43 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PYTEST := $(BIN)/python -m pytest -q -n 2 --dist loadfile
+PORTABLE := tests/layers tests/decoding tests/model tests/fitting/test_loss.py tests/text/test_batching.py
+CORE := $(PORTABLE) tests/fitting/test_mirrored.py tests/serving tests/training/test_run.py tests/test_formats.py
+
+.PHONY: demo test lint test-all test-slow test-jax test-torch test-newest-keras
+
+demo: $(VENV)/.has-examples
+	$(BIN)/python examples/pronounce.py
+
+test: $(VENV)/.has-test
+	$(PYTEST) -m "not slow"
+
+lint: $(VENV)/.has-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test-all: test test-slow test-jax test-torch test-newest-keras
+
+test-slow: $(VENV)/.has-test $(VENV)/.has-oracle
+	$(PYTEST) -m slow
+
+test-jax: $(VENV)/.has-test $(VENV)/.has-oracle
+	KERAS_BACKEND=jax $(PYTEST) -m "not slow" $(PORTABLE)
+
+test-torch: $(VENV)/.has-test $(VENV)/.has-oracle
+	KERAS_BACKEND=torch $(PYTEST) -m "not slow" $(PORTABLE)
+
+# keras-nlp holds the environment at Keras 3.15, so 3.16 is laid over it.
+test-newest-keras: $(VENV)/.has-test
+	$(BIN)/pip install -q --upgrade --no-deps --target $(VENV)/newest-keras "keras>=3.16,<3.17"
+	PYTHONPATH=$(abspath $(VENV))/newest-keras $(PYTEST) -m "not slow" $(CORE)
+
+$(VENV)/.has-%: setup.cfg | $(BIN)/python
+	$(BIN)/pip install -q -e ".[$*]"
+	touch $@
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)

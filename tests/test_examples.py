@@ -1,0 +1,39 @@
+import re
+import runpy
+import sys
+
+import pytest
+
+from tests import support
+
+EXAMPLES = support.ROOT / "examples"
+
+
+@pytest.mark.parametrize("name", ["classify.py", "transcribe.py"])
+def test_the_example_learns_its_task(name):
+    assert runpy.run_path(EXAMPLES / name)["accuracy"] >= 0.9
+
+
+def test_the_language_model_continues_its_prompts():
+    continuations = runpy.run_path(EXAMPLES / "language_model.py")["continuations"]
+    assert continuations == ["comes Saturday", "Sunday"]
+
+
+@pytest.mark.slow
+@pytest.mark.tensorflow
+def test_the_whole_road_in_python(tmp_path, monkeypatch, capsys):
+    pairs = support.number_pairs(6000)
+    for name, texts in zip(("en", "de"), zip(*pairs, strict=True), strict=True):
+        (tmp_path / name).write_text("\n".join(texts), "utf-8")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["", "en", "de", "--layers", "1", "--epochs", "14"])
+    runpy.run_path(EXAMPLES / "translate.py")
+    assert f"{pairs[0][0]} -> {pairs[0][1]}\n" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+@pytest.mark.tensorflow
+def test_the_demo_learns_to_pronounce(tmp_path):
+    done = support.python(EXAMPLES / "pronounce.py", "--minutes", 1, cwd=tmp_path)
+    assert float(re.search(r"phoneme error rate (.*)%", done.stdout)[1]) < 70
+    assert (tmp_path / "saved_models" / "pronounce" / "1" / "saved_model.pb").exists()
