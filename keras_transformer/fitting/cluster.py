@@ -1,5 +1,7 @@
 """How the worker processes of one job agree. With a single process, all of it is trivial."""
 
+import contextlib
+import copy
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -7,11 +9,12 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_transformer.errors import InputError
+from keras_transformer.errors import InputError, TrainingError
 
 __all__: list[str] = []
 
 _CHUNK_WORDS = 2**24
+_UNKNOWN_LENGTH = -2  # As `tf.data` has it.
 
 
 class Cluster:
@@ -73,24 +76,30 @@ class Cluster:
 
     def with_agreed_length(self, data: Any) -> Any:
         """Keras takes an epoch's length from the worker's own shard; unequal ones would hang."""
-        if self.replicas == 1:
-            return data
-        import tensorflow as tf
-
         # Only a dataset made by a function counts batches per replica and per worker.
-        if type(data).__name__ != "DistributedDatasetsFromFunction":
+        if self.replicas == 1 or type(data).__name__ != "DistributedDatasetsFromFunction":
             return data
         lengths = self.gather(int(data.cardinality))
-        steps = math.ceil(lengths.max() / self.local_replicas) if lengths.min() >= 0 else -2
+        if lengths.max() < 0:  # Endless or unknown, so the iterators decide together.
+            return data
+        agreed = copy.copy(data)
+        steps = math.ceil(lengths.max() / self.local_replicas)
+        agreed._cardinality = steps if lengths.min() >= 0 else _UNKNOWN_LENGTH
+        return agreed
 
-        class Agreed(tf.distribute.DistributedDataset):
-            cardinality = steps
-            element_spec = data.element_spec
+    @contextlib.contextmanager
+    def reporting_lost_workers(self) -> Iterator[None]:
+        """Turns the errors of a broken all-reduce into one that says what to do."""
+        broken: tuple[type[Exception], ...] = ()
+        if self.workers > 1:
+            from tensorflow import errors
 
-            def __init__(self) -> None:
-                pass
-
-            def __iter__(self) -> Iterator[Any]:
-                return iter(data)
-
-        return Agreed()
+            broken = (errors.UnavailableError, errors.AbortedError, errors.CancelledError)
+            broken += (errors.DeadlineExceededError,)
+        try:
+            yield
+        except broken as error:
+            raise TrainingError(
+                "Lost contact with another worker. Start all of them again to resume from the "
+                "last checkpoint."
+            ) from error

@@ -62,12 +62,13 @@ class Replicas:
         own = tf.stack([model._loss_items(y, y_pred, sample_weight), tf.cast(rows, tf.float32)])
         total = own
         if self._count > 1:
+            # Read before the all-reduce, during which another replica resets the layers' losses.
+            penalties = [tf.reduce_sum(tf.cast(term, loss.dtype)) for term in model.losses]
+            penalty = sum(penalties, tf.zeros_like(loss)) / self._count
             total = tf.distribute.get_replica_context().all_reduce("SUM", own)
             by_items, by_rows = tf.unstack(tf.math.divide_no_nan(own, total) * self._count)
             if getattr(model.loss, "reduction", None) == "sum":
                 by_items = 1.0
-            penalties = [tf.reduce_sum(tf.cast(term, loss.dtype)) for term in model.losses]
-            penalty = sum(penalties, tf.zeros_like(loss)) / self._count
             loss = _times(loss - penalty, by_items) + _times(penalty, by_rows)
         # The tracker sums over replicas, so that it logs the sum of the terms.
         model._loss_tracker.update_state(loss * self._count, sample_weight=total[0] / self._count)

@@ -79,7 +79,7 @@ def train(
         verbose=verbose,
     )
     try:
-        with run.claimed():
+        with run.cluster.reporting_lost_workers(), run.claimed():
             run.go(callbacks)
     except Stopped as stop:
         signal.raise_signal(stop.number)  # Now for what it would have done.

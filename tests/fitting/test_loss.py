@@ -115,12 +115,12 @@ def test_float16_layers_get_loss_scaling():
 
 
 def test_lora_trains_only_its_factors_and_is_merged_on_saving(model, tmp_path):
-    model.trainable = False
+    for weight in model.weights:
+        weight.trainable = False
     block = next(layer for layer in model.layers if isinstance(layer, kt.DecoderBlock))
     dense = block.self_attention.value_dense
-    dense.trainable = True
     dense.enable_lora(2)
-    assert {w.name for w in model.trainable_weights} == {"lora_kernel_a", "lora_kernel_b", "bias"}
+    assert {w.name for w in model.trainable_weights} == {"lora_kernel_a", "lora_kernel_b"}
     model.compile(keras.optimizers.SGD(0.5))
     model.train_on_batch(INPUTS, LABELS)
     assert numpy(dense.lora_kernel_b).any()
