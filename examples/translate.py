@@ -12,7 +12,7 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("source")
 parser.add_argument("target")
 parser.add_argument("--out", default="saved_models/translator")
-parser.add_argument("--epochs", type=int, default=6)
+parser.add_argument("--epochs", type=int, default=5)
 parser.add_argument("--layers", type=int, default=4)
 arguments = parser.parse_args()
 

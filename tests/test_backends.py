@@ -12,7 +12,7 @@ from tests.training import runs
 pytestmark = [pytest.mark.slow, pytest.mark.tensorflow]
 
 WITHOUT_TENSORFLOW = """
-import sys
+import os, shutil, sys
 sys.modules["tensorflow"] = sys.modules["tensorflow_text"] = None  # As if not installed.
 
 import numpy as np
@@ -21,11 +21,11 @@ from keras_transformer.cli.main import main
 from tests import support
 
 model = kt.load_model("from_tensorflow.keras")
-np.save("logits.npy", support.numpy(model({name: np.load("ids.npy") for name in ("source", "target")})))
+ids = np.load("ids.npy")
+np.save("logits.npy", support.numpy(model({"source": ids, "target": ids})))
 assert model.translate(["four two", "", "one"]) == ["vier zwei", "", "eins"]
 
 assert main([*sys.argv[1:], "--out", "run"]) == 0
-import os, shutil
 shutil.copytree("run", "resumed")
 for step in (28, 30):
     os.remove(f"resumed/checkpoints/step-{step:09d}.npz")

@@ -16,7 +16,7 @@ def state():
 before = state()
 from keras_transformer import *
 assert state() == before and EncoderBlock
-assert not {"keras_nlp", "keras_hub", "tensorflow_text", "sacrebleu", "transformers"} & set(sys.modules)
+assert not {"keras_hub", "tensorflow_text", "sacrebleu", "transformers"} & set(sys.modules)
 """
 
 

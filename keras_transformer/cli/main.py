@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 
 from keras_transformer._version import __version__
 from keras_transformer.cli import attention, evaluate, export, import_, train, translate
+from keras_transformer.cli.startup import tuned_and_quiet
 from keras_transformer.errors import ExportError, InputError, TrainingError
 
 __all__ = ["main"]
@@ -46,7 +47,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Runs one command, and returns its exit status."""
     arguments = _parser().parse_args(argv)
     try:
-        with _one_line_warnings():
+        with tuned_and_quiet(), _one_line_warnings():
             _COMMANDS[arguments.command].run(arguments)
     except BrokenPipeError:  # The reader, such as `head`, has what it wanted.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -1,4 +1,4 @@
-"""Imports the library with TensorFlow tuned, and without its start-up noise."""
+"""Sets TensorFlow up for a command: tuned for the CPU, and without its chatter."""
 
 import contextlib
 import importlib
@@ -17,36 +17,44 @@ _DEFAULTS = {
     "TF_ENABLE_ONEDNN_OPTS": "1",
 }
 
-# Lines that TensorFlow writes whatever its log level, and its complaint of a missing GPU driver.
+# What TensorFlow writes whatever its log level, and two "errors" that are none: that there is no
+# GPU driver, and that oneDNN leaves an op to the ordinary kernel.
 _NOISE = (
-    r"[IW]\d{4} |WARNING: All log messages|To enable the following|=== Source Location|external/"
-    r"|E\d{4} .*cuInit.*(\(303\)|NO_DEVICE)|\s*$"
+    rb"[IW]\d{4} |WARNING: All log messages|To enable the following|=== Source Location|external/"
+    rb"|E\d{4} .*(cuInit.*(\(303\)|NO_DEVICE)|oneDNN supports)|\s*$"
 )
-_FILTER = (
-    f"import re,sys; sys.stderr.writelines(l for l in sys.stdin if not re.match({_NOISE!r},l))"
-)
+_FILTER = f"""
+import os, re, signal, sys
+signal.signal(signal.SIGTERM, signal.SIG_IGN)  # It ends with its input.
+for line in sys.stdin.buffer:
+    re.match({_NOISE!r}, line) or os.write(2, line)
+"""
 
 
 def library() -> Any:
-    """The public API. With `TF_CPP_MIN_LOG_LEVEL` set by the user, nothing is filtered."""
-    if "keras" in sys.modules:
-        return importlib.import_module("keras_transformer._api")
+    """The public API, imported only now."""
+    api = importlib.import_module("keras_transformer._api")
+    if os.environ.get("TF_CPP_MIN_LOG_LEVEL") == "2":
+        for name in ("tensorflow", "absl"):
+            logging.getLogger(name).setLevel(logging.ERROR)
+    return api
+
+
+def tuned_and_quiet() -> contextlib.AbstractContextManager[None]:
+    """The user's own settings stand. With `TF_CPP_MIN_LOG_LEVEL` set, nothing is filtered."""
+    if "keras" in sys.modules:  # Too late for both.
+        return contextlib.nullcontext()
     quiet = "TF_CPP_MIN_LOG_LEVEL" not in os.environ
     for name, value in _DEFAULTS.items():
         os.environ.setdefault(name, value)
-    with _filtered_stderr() if quiet else contextlib.nullcontext():
-        api = importlib.import_module("keras_transformer._api")
-        if tf := sys.modules.get("tensorflow"):
-            tf.config.list_physical_devices()  # Looks for a GPU driver.
-    for name in ("tensorflow", "absl") if quiet else ():
-        logging.getLogger(name).setLevel(logging.ERROR)
-    return api
+    return _filtered_stderr() if quiet else contextlib.nullcontext()
 
 
 @contextlib.contextmanager
 def _filtered_stderr() -> Iterator[None]:
     """The filter is a process of its own, so that it also passes on a fatal error's last words."""
     command = [sys.executable, "-I", "-S", "-c", _FILTER]
+    # In a session of its own, it outlives a Ctrl-C.
     with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True) as sieve:
         assert sieve.stdin is not None
         original = os.dup(2)

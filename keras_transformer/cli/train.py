@@ -67,12 +67,10 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _settings(kt: Any, arguments: argparse.Namespace) -> tuple[Any, Any]:
+    default = "fine-tune" if arguments.init else "tiny"
     if arguments.config:
-        config, recipe = kt.read_config(arguments.config, arguments.preset)
+        config, recipe = kt.read_config(arguments.config, arguments.preset, default=default)
     else:
-        preset = arguments.preset or "tiny"
-        config = kt.TransformerConfig.preset(preset)
-        recipe = kt.Recipe.preset(
-            "fine-tune" if arguments.init and not arguments.preset else preset
-        )
+        config = kt.TransformerConfig.preset(arguments.preset or "tiny")
+        recipe = kt.Recipe.preset(arguments.preset or default)
     return config, recipe.replace(**given(arguments, [*_BUDGET, *_RECIPE, "separate_vocabularies"]))

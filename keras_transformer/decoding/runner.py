@@ -1,6 +1,7 @@
 """Calls a `Generator` from Python: checks the arguments, compiles, and returns NumPy."""
 
 import functools
+import operator
 import secrets
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -20,6 +21,7 @@ from keras_transformer.layers.embedding import check_ids
 
 __all__ = ["Scores"]
 
+_SCORED_AT_ONCE = 32  # Rows; each holds logits for its whole length.
 _SEED_STRIDE = 0x9E3779B1  # Odd and large: neighbouring seeds share no row's seed.
 
 
@@ -103,11 +105,18 @@ class Runner:
             return Scores(per_token, ops.sum(per_token, axis=1))
         labels = self._target_ids("target", labels, room=0)
         inputs = {"source": generator.source.arrays(source), "labels": labels}
-        count = _batch_size(inputs)
-        tensors = tree.map_structure(ops.convert_to_tensor, self._bucketed(inputs))
-        per_token = self._run("score", lambda x: generator.log_probs(**x), tensors)
-        per_token = per_token[:count, : labels.shape[1]]
+        per_token = np.zeros(labels.shape, "float32")
+        for start in range(0, _batch_size(inputs), _SCORED_AT_ONCE):
+            rows = slice(start, start + _SCORED_AT_ONCE)
+            per_token[rows] = self._score(tree.map_structure(operator.itemgetter(rows), inputs))
         return Scores(per_token, per_token.sum(axis=1))
+
+    def _score(self, inputs: dict[str, Any]) -> np.ndarray:
+        count, length = inputs["labels"].shape
+        tensors = tree.map_structure(ops.convert_to_tensor, self._bucketed(inputs))
+        return self._run("score", lambda x: self._generator.log_probs(**x), tensors)[
+            :count, :length
+        ]
 
     def _run(self, key: Any, function: Callable[[Any], Any], inputs: Any) -> Any:
         # The count of variables changes when LoRA is turned on, which calls for a new trace.

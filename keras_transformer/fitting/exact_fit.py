@@ -37,6 +37,11 @@ class ExactFit(_Model):
     optimizer's moving average if it keeps one. `Seq2Seq` includes it.
     """
 
+    train_function: Any
+    test_function: Any
+    predict_function: Any
+    _replicas_made: "Replicas | None" = None
+
     def compile(self, *args: Any, **kwargs: Any) -> None:
         """As `keras.Model.compile`."""
         Cluster.of(self)  # Refuses a strategy that cannot work.
@@ -97,7 +102,7 @@ class ExactFit(_Model):
         def _replicas(self) -> "Replicas":
             from keras_transformer.fitting.replicas import Replicas
 
-            if getattr(self, "_replicas_made", None) is None:
+            if self._replicas_made is None:
                 self._replicas_made = Replicas(self)
             return self._replicas_made
 

@@ -86,8 +86,9 @@ class WrappedLoss(PerTokenLoss):
             )
 
     def _weights(self, labels: Tensor, sample_weight: Tensor) -> Tensor:
-        ignored = {self.pad_id, getattr(self.loss, "ignore_class", None)} - {None}
-        return token_weights(labels, sample_weight, *ignored)
+        ignored = getattr(self.loss, "ignore_class", None)
+        also = () if ignored is None else (ignored,)
+        return token_weights(labels, sample_weight, self.pad_id, *also)
 
     def call(self, y_true: Tensor, y_pred: Tensor) -> Tensor:
         unreduced = self.loss.call if isinstance(self.loss, keras.losses.Loss) else self.loss

@@ -23,8 +23,11 @@ class _Untracked:
 
 
 class TokenFit(ExactFit):
-    pad_id: int
     _loss_by_token: _Untracked | None = None
+
+    @property
+    def pad_id(self) -> int:
+        raise NotImplementedError
 
     def compile(self, optimizer: Any = "adam", *args: Any, **kwargs: Any) -> None:
         """As `keras.Model.compile`, with these differences.

@@ -161,9 +161,7 @@ def _around(residual: Residual, sublayer: Attend, inputs: Tensor) -> Tensor:
     return residual(inputs, sublayer(residual.enter(inputs)))
 
 
-def _attending(
-    attention: MultiHeadAttention, scores: dict[str, Tensor] | None, **bound: Any
-) -> Any:
+def _attending(attention: keras.Layer, scores: dict[str, Tensor] | None, **bound: Any) -> Any:
     """`attention` with `bound` filled in. Given `scores`, it leaves its weights there."""
     if scores is None:
         return functools.partial(attention, **bound)

@@ -24,8 +24,8 @@ class Server:
         self._generator = translator.generator
         self._options = options
         self._reader, self._writer = translator.source_tokenizer, model.tokenizer
-        self._write_graph = self._writer and self._writer.to_graph()
-        self._read_graph = self._write_graph
+        self._write_graph: Any = self._writer and self._writer.to_graph()
+        self._read_graph: Any = self._write_graph
         if self._reader is not self._writer:
             self._read_graph = self._reader and self._reader.to_graph()
 

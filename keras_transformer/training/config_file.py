@@ -20,18 +20,21 @@ _SECTIONS = {"model": TransformerConfig, "recipe": Recipe}
 _RECORDS = ("format_version", "data", "init")  # Also in a run's own config.json, and not settings.
 
 
-def read_config(path: str | Path, preset: str | None = None) -> tuple[TransformerConfig, Recipe]:
+def read_config(
+    path: str | Path, preset: str | None = None, *, default: str = "tiny"
+) -> tuple[TransformerConfig, Recipe]:
     """A preset, changed by the file's `model` and `recipe` tables. An unknown key is an error.
 
     Args:
         path: A TOML file, or a JSON one such as a run's `config.json`.
-        preset: Takes the place of the file's `preset`, which by default is `"tiny"`.
+        preset: Takes the place of the file's `preset`.
+        default: The preset where neither names one.
     """
     settings = _parse(Path(path))
     records = _RECORDS if "format_version" in settings else ()
     _check_keys(settings, ["preset", *_SECTIONS, *records], f"{path}")
     model, recipe = (_section(settings, name, f"[{name}] of {path}") for name in _SECTIONS)
-    name = preset or str(settings.get("preset", "tiny"))
+    name = preset or str(settings.get("preset", default))
     shape = "tiny" if name == "fine-tune" else name  # Fine-tuning keeps its model's own.
     return TransformerConfig.preset(shape, **model), Recipe.preset(name, **recipe)
 

@@ -24,7 +24,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "fine-tune": {"learning_rate": 3e-4, "warmup_steps": 50, "clip_norm": 1.0, "epochs": 2},
 }
 
-_DEFAULT_EPOCHS = 6
+_DEFAULT_EPOCHS = 5
 _MOST_WARMUP = 0.3  # Of an annealed run.
 
 
@@ -35,7 +35,7 @@ class Recipe:
     A step is one update of the weights.
 
     Attributes:
-        epochs, steps, minutes: The budget; at most one. With none, six epochs.
+        epochs, steps, minutes: The budget; at most one. With none, five epochs.
         vocab_size: The most entries in a vocabulary.
         vocab_kind: `"bpe"`, `"unigram"` or `"char"`.
         separate_vocabularies: One vocabulary for each side, not a joint one.

@@ -112,11 +112,11 @@ class Supervisor(keras.callbacks.Callback):
         progress = self.progress
         self._finite_state()
         logs.update(self._dev_scores())
+        signalled = self._agree_on_time_and_signal()
         row = {"step": progress.step, "epoch": self._budget.epochs_at(progress.step)}
         row.update(minutes=progress.seconds / 60, learning_rate=self._rate)
         progress.history.append({**row, **{name: float(value) for name, value in logs.items()}})
         self._report(is_best=self._rank(progress.history[-1]))
-        signalled = self._agree_on_time_and_signal()
         if self._budget.is_over(progress):
             self.model.stop_training = True
         elif signalled:

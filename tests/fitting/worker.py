@@ -47,7 +47,12 @@ def rows_read(strategy):
     tokenizer = kt.Tokenizer.train(texts, kind="char")
     dataset = kt.make_dataset(list(zip(texts, texts, strict=True)), tokenizer, 40)
     shard = strategy.experimental_distribute_dataset(dataset)
-    return [[t for x, _ in shard for t in tokenizer.decode(x["source"].numpy())] for _ in range(2)]
+
+    def sources(batch):
+        (ids,) = strategy.experimental_local_results(batch[0]["source"])
+        return tokenizer.decode(ids.numpy())
+
+    return [[text for batch in shard for text in sources(batch)] for _ in range(2)]
 
 
 def main():

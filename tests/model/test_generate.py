@@ -96,9 +96,9 @@ def test_rows_sample_independently_and_a_seed_repeats(model):
 
 
 def test_score_gives_each_tokens_log_probability(model):
-    labels = padded_ids([3, 5, 1], seed=4)
-    expected = log_probs(model, support.teacher_forcing(SOURCE, labels), labels)
-    scores = model.score(SOURCE, labels)
+    source, labels = SOURCE.repeat(12, 0), padded_ids([3, 5, 1] * 12, seed=4)
+    expected = log_probs(model, support.teacher_forcing(source, labels), labels)
+    scores = model.score(source, labels)
     assert_close(scores.per_token, expected)
     assert_close(scores.per_sentence, expected.sum(1))
 
@@ -135,10 +135,19 @@ def test_a_source_of_features_is_masked(explicit_mask):
     assert_close(together.scores[1], apart.scores[0])
 
 
-def test_a_plain_model_can_be_wrapped(model):
+def test_a_subclassed_model_is_wrapped_and_decoded_the_slow_way(model):
+    class Opaque(keras.Model):
+        def call(self, inputs):
+            return model(inputs)
+
+    with pytest.warns(kt.DecodingWarning, match="without a cache"):
+        found = kt.Seq2Seq.from_model(Opaque()).generate(SOURCE, max_length=6)
+    np.testing.assert_array_equal(found.tokens, model.generate(SOURCE, max_length=6).tokens)
+
+
+def test_a_plain_model_can_be_wrapped():
     source, target = support.id_inputs()
     plain = keras.Model([source, target], graphs.around()(source, target))
-    plain.set_weights(model.get_weights()[:1] + plain.get_weights()[1:])
     labels = padded_ids([3, 5, 1])
     expected = log_probs(plain, list(support.teacher_forcing(SOURCE, labels).values()), labels)
     assert_close(kt.Seq2Seq.from_model(plain).score(SOURCE, labels).per_token, expected)

@@ -26,7 +26,8 @@ print(*sorted(op for op in ops if not op_def_registry.get(op) or "Xla" in op or 
 
 import tensorflow_text
 with tf.compat.v1.Session(graph=tf.Graph()) as session:
-    signature = tf.compat.v1.saved_model.load(session, ["serve"], "1").signature_def["serving_default"]
+    loaded = tf.compat.v1.saved_model.load(session, ["serve"], "1")
+    signature = loaded.signature_def["serving_default"]
     feed = {signature.inputs["text"].name: ["four two", "one"]}
     print(session.run(signature.outputs["text"].name, feed).tolist())
 assert "keras_transformer" not in sys.modules
@@ -140,7 +141,8 @@ def test_kerass_own_export_keeps_working(translator, tmp_path):
 
     inputs = {"source": padded_ids([5, 2]), "target": padded_ids([3, 4])}
     translator.export(tmp_path / "plain", verbose=False)
-    assert_close(tf.saved_model.load(str(tmp_path / "plain")).serve(inputs), translator(inputs))
+    loaded = tf.saved_model.load(str(tmp_path / "plain"))
+    assert_close(loaded.serve(inputs), translator(inputs))
 
 
 @pytest.mark.parametrize(

@@ -73,5 +73,5 @@ def test_when_a_worker_dies_the_other_exits_and_a_restart_resumes(tmp_path):
     endings = {line for p in processes for line in p.output().splitlines() if "Finished" in line}
     assert all(f"Resuming from step {step}\n" in process.output() for process in processes)
     assert endings == {f"Finished at step {newest(run)}."}
-    assert 0.5 <= runs.log(run)[-1]["minutes"] and "val_bleu" in runs.log(run)[-1]
+    assert runs.log(run)[-1]["minutes"] >= 0.5 and "val_bleu" in runs.log(run)[-1]
     assert [path.name for path in (tmp_path / "1").iterdir()] == ["output"]

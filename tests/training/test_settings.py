@@ -17,6 +17,7 @@ def test_a_config_file_changes_its_preset(tmp_path):
     assert (config.d_model, config.dropout, recipe.warmup_steps) == (512, 0, 4000)
     assert recipe.budget == ("minutes", 5)
     assert read(tmp_path, text, preset="tiny")[0].d_model == 128
+    assert read(tmp_path, "", default="fine-tune")[1] == kt.Recipe.preset("fine-tune")
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,61 @@
+"""What users stored with a released version still opens, whole.
+
+`fixtures/format-1.tar.xz` is never written again. It holds a run folder with the made-up pairs it
+was trained on, that run's export, a model with every layer, one with a keras-nlp tokenizer, and
+the answers that they gave.
+"""
+
+import json
+import tarfile
+from pathlib import Path
+
+import keras
+import numpy as np
+import pytest
+
+import keras_transformer as kt
+from tests.support import assert_close, assert_same_weights
+
+
+@pytest.fixture
+def stored(tmp_path):
+    with tarfile.open(Path(__file__).parent / "fixtures" / "format-1.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    return tmp_path
+
+
+@pytest.fixture
+def then(stored):
+    return json.loads((stored / "answers.json").read_text("utf-8"))
+
+
+def test_a_keras_file_with_every_layer_gives_its_logits_and_its_optimizer(stored, then):
+    model, ids = keras.saving.load_model(stored / "layers.keras"), np.array(then["ids"])
+    assert_close(model({"source": ids, "target": ids}), np.array(then["logits"]))
+    assert model.optimizer.iterations.numpy() == 1
+    assert (model.decoding.beam_size, model.decoding.banned_tokens) == (2, (5,))
+
+
+def test_a_runs_model_translates_as_it_did(stored, then):
+    assert kt.load_model(stored / "run").translate(then["texts"]) == then["translations"]
+
+
+def test_a_keras_nlp_tokenizer_comes_back(stored, then):
+    pytest.importorskip("keras_nlp", exc_type=ImportError)
+    assert kt.load_model(stored / "nlp.keras").tokenizer.encode(then["texts"]) == then["nlp_ids"]
+
+
+@pytest.mark.tensorflow
+def test_an_export_answers_as_it_did(stored, then):
+    assert kt.ExportedModel(stored / "export").translate(then["texts"]) == then["translations"]
+
+
+@pytest.mark.tensorflow
+def test_a_run_resumes_to_the_model_that_it_reached(stored, capsys):
+    run = stored / "run"
+    reached = kt.load_model(run).get_weights()
+    max(run.glob("checkpoints/*.npz")).unlink()
+    (run / "model.keras").unlink()
+    kt.train(kt.read_pairs(stored / "pairs.tsv"), run, *kt.read_config(run / "config.json"))
+    assert "Resuming from step 196" in capsys.readouterr().out
+    assert_same_weights(kt.load_model(run).get_weights(), reached, 1e-4)
