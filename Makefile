@@ -25,7 +25,7 @@ test-slow: $(VENV)/.has-test $(VENV)/.has-oracle
 	$(PYTEST) -m slow
 
 test-jax: $(VENV)/.has-test $(VENV)/.has-oracle
-	KERAS_BACKEND=jax $(PYTEST) -m "not slow" $(PORTABLE)
+	KERAS_BACKEND=jax JAX_DISABLE_MOST_OPTIMIZATIONS=1 $(PYTEST) -m "not slow" $(PORTABLE)
 
 test-torch: $(VENV)/.has-test $(VENV)/.has-oracle
 	KERAS_BACKEND=torch $(PYTEST) -m "not slow" $(PORTABLE)

@@ -3,6 +3,7 @@
 `tf.saved_model.load` would hide faults that only the server's loader meets.
 """
 
+import inspect
 import json
 from collections.abc import Sequence
 from pathlib import Path
@@ -58,9 +59,10 @@ class ExportedModel:
         self.card = _read_card(found)
         refuse_unsafe_ops(found)
         self._session = tf.compat.v1.Session(graph=tf.Graph())
+        load = inspect.unwrap(tf.compat.v1.saved_model.load)  # Less its advice to use the other.
         try:
             with self._session.graph.as_default():
-                loaded = tf.compat.v1.saved_model.load(self._session, ["serve"], str(found))
+                loaded = load(self._session, ["serve"], str(found))
         except (tf.errors.OpError, RuntimeError, ValueError) as error:
             cause = " ".join(str(getattr(error, "message", error)).split())[-300:]
             raise InputError(f"The export at {found} is damaged: {cause}") from error

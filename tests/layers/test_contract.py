@@ -19,6 +19,7 @@ CASES = {
     ),
     kt.PositionEncoding: ({"kind": "learned", "max_length": 12}, "one"),
     kt.RMSNormalization: ({"epsilon": 1e-3}, "one"),
+    kt.LogitBias: ({}, "one"),
     kt.FeedForward: (
         {"ff_dim": 8, "activation": "swiglu", "dropout": 0.1, "use_bias": False},
         "one",
