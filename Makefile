@@ -3,7 +3,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -q -n 2 --dist loadfile
 PORTABLE := tests/layers tests/decoding tests/model tests/fitting/test_loss.py tests/text/test_batching.py
-CORE := $(PORTABLE) tests/fitting/test_mirrored.py tests/serving tests/training/test_run.py tests/test_formats.py
+CORE := tests/layers/test_contract.py tests/layers/test_attention.py tests/decoding/test_step.py \
+	tests/fitting/test_mirrored.py tests/serving tests/test_formats.py
 
 .PHONY: demo test lint test-all test-slow test-jax test-torch test-newest-keras
 

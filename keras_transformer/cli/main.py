@@ -54,23 +54,34 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 141
     except KeyboardInterrupt:
         return 130
-    except (InputError, TrainingError, ExportError, OSError) as error:
-        print(f"error: {_describe(error)}", file=sys.stderr)
+    except Exception as error:
+        if (message := _describe(error)) is None:
+            raise
+        print(f"error: {message}", file=sys.stderr)
         return 1
     return 0
 
 
-def _describe(error: Exception) -> str:
+def _describe(error: Exception) -> str | None:
+    """One line for what the user can mend; None for what may be our fault."""
+    if isinstance(error, MemoryError) or type(error).__name__ == "ResourceExhaustedError":
+        return (
+            "Out of memory. Lower --batch-tokens and raise --accumulation, or use a smaller model."
+        )
+    if isinstance(error, ModuleNotFoundError) and "tensorflow" in str(error):
+        return "This needs TensorFlow. Install it, or train and translate with KERAS_BACKEND=jax."
     if isinstance(error, OSError) and error.strerror:
         where = f"{error.filename}: " if error.filename else ""
         return f"{where}{error.strerror}. Check the path, its permissions and the free space."
-    return " ".join(str(error).split())
+    known = isinstance(error, InputError | TrainingError | ExportError | OSError)
+    return " ".join(str(error).split()) if known else None
 
 
 @contextlib.contextmanager
 def _one_line_warnings() -> Iterator[None]:
     def show(message: Any, *_: Any, **__: Any) -> None:
-        print(f"warning: {' '.join(str(message).split())}", file=sys.stderr)
+        with contextlib.suppress(OSError):  # As Python's own does.
+            print(f"warning: {' '.join(str(message).split())}", file=sys.stderr)
 
     class Handler(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:

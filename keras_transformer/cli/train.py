@@ -9,6 +9,7 @@ from keras_transformer.errors import InputError
 
 __all__: list[str] = []
 
+_PRESETS = ("tiny", "small", "base", "big")
 _BUDGET: dict[str, tuple[type, str, str]] = {
     "epochs": (int, "N", "passes over the data"),
     "steps": (int, "N", "updates of the weights"),
@@ -39,7 +40,7 @@ _RECIPE: dict[str, tuple[type, str, str]] = {
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", required=True, metavar="RUN", help="the run's folder")
-    parser.add_argument("--preset", choices=("tiny", "small", "base", "big"), help="default: tiny")
+    parser.add_argument("--preset", choices=_PRESETS, help="default: tiny")
     parser.add_argument("--config", metavar="FILE", help="TOML or JSON settings; flags win")
     parser.add_argument("--init", metavar="MODEL", help="fine-tune this model, with its tokenizer")
     parser.add_argument("--strategy", choices=("auto", "mirrored", "multi-worker"), default="auto")
@@ -70,6 +71,10 @@ def _settings(kt: Any, arguments: argparse.Namespace) -> tuple[Any, Any]:
     default = "fine-tune" if arguments.init else "tiny"
     if arguments.config:
         config, recipe = kt.read_config(arguments.config, arguments.preset, default=default)
+        if arguments.init and config not in map(kt.TransformerConfig.preset, _PRESETS):
+            raise InputError(
+                f"--init keeps its model as it is: take [model] out of {arguments.config}."
+            )
     else:
         config = kt.TransformerConfig.preset(arguments.preset or "tiny")
         recipe = kt.Recipe.preset(arguments.preset or default)

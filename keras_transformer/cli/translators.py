@@ -3,6 +3,7 @@
 import argparse
 import logging
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from keras_transformer.cli.arguments import decoding_options, flag
@@ -22,11 +23,16 @@ Translate = Callable[[Sequence[str]], list[list["Translation"]]]
 log = logging.getLogger("keras_transformer")
 
 
+def _export_at(path: Path) -> Path | None:
+    """A run folder stands for its model, even if it also holds exports."""
+    return None if any(path.glob("model.keras")) else find_export(path)
+
+
 def open_model(name: str, needs_text: bool = True) -> "Seq2Seq":
     path = local_path(name)
     if not path.exists():
         raise InputError(f"There is no model at {path}. Give a `.keras` file or a run folder.")
-    if find_export(path):
+    if _export_at(path):
         raise InputError(f"{path} is an export. Give the run folder or `.keras` file behind it.")
     model = library().load_model(path)
     if needs_text and (model.tokenizer is None or model.source_tokenizer is None):
@@ -37,7 +43,7 @@ def open_model(name: str, needs_text: bool = True) -> "Seq2Seq":
 def open_translator(arguments: argparse.Namespace) -> Translate:
     """The function warns of each line that was cut, counting lines over all its calls."""
     options = decoding_options(arguments)
-    export = find_export(local_path(arguments.model))
+    export = _export_at(local_path(arguments.model))
     translate, limit = _export(export, options) if export else _model(arguments.model, options)
     lines_before = 0
 
@@ -74,7 +80,7 @@ def _model(name: str, options: dict[str, Any]) -> tuple[Translate, int]:
     return translate, translator.source_limit(settings)
 
 
-def _export(path: Any, options: dict[str, Any]) -> tuple[Translate, int]:
+def _export(path: Path, options: dict[str, Any]) -> tuple[Translate, int]:
     kt = library()
     exported = kt.ExportedModel(path)
     fixed = exported.card["decoding"]

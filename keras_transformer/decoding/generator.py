@@ -17,7 +17,13 @@ from keras_transformer.decoding.graph import Graph
 from keras_transformer.decoding.options import DecodingOptions
 from keras_transformer.decoding.probe import Probe
 from keras_transformer.decoding.search import rows_per_sentence, search
-from keras_transformer.decoding.source import Source, first_embedding, position_limit, table_size
+from keras_transformer.decoding.source import (
+    Arrays,
+    Source,
+    first_embedding,
+    position_limit,
+    table_size,
+)
 from keras_transformer.decoding.step import CachedStep, UncachedStep
 from keras_transformer.decoding.task import Hypotheses, Task, pick
 from keras_transformer.errors import DecodingWarning, InputError
@@ -49,6 +55,7 @@ class Generator:
         self.ids = ids
         self.source = Source(self.graph, ids.pad_id)
         self.max_target_length = position_limit(self.graph.target_calls)
+        self.sample: Arrays = {}  # A source that the graph is known to take, once it was tried.
         self._warned: set[str] = set()
 
     @property
@@ -61,6 +68,7 @@ class Generator:
         with loops.eager_scope():
             probe = Probe(self.graph, self.source, self.ids.pad_id)
             slow, padding = probe.why_not_cacheable(), probe.why_padding_matters()
+        self.sample = probe.sample
         if slow:
             self._warn(f"Decoding without a cache, which is correct but slow: {slow}.")
         if padding:
@@ -84,16 +92,18 @@ class Generator:
                 f"table holds ({self.max_target_length})."
             )
 
-    def check_arrays(self, inputs: Any, labels: Any) -> None:
+    def check_arrays(self, inputs: Any, labels: Any, ignored_label: int | None) -> None:
         """Compiled code cannot see ids out of range, and on JAX it would read them as NaN."""
         named = inputs if isinstance(inputs, dict) else {}
-        sides = {"source": self.graph.source_calls, "target": self.graph.target_calls}
+        sides = {"target": self.graph.target_calls}
+        if self.source.takes_ids:
+            sides["source"] = self.graph.source_calls
         for name, calls in sides.items():
             embedding = first_embedding(calls)
             if embedding is not None and isinstance(named.get(name), np.ndarray):
                 check_ids(named[name], table_size(embedding), f"layer '{embedding.name}'")
         if isinstance(labels, np.ndarray):
-            check_ids(labels, self.graph.vocab_size, "the labels")
+            check_ids(labels[labels != ignored_label], self.graph.vocab_size, "the labels")
 
     def request(
         self, source: dict[str, Tensor], forced: Tensor, seeds: Tensor, options: DecodingOptions

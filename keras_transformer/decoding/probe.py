@@ -1,5 +1,6 @@
 """Tries a graph on a tiny input, since a step derived from it can be wrong without any error."""
 
+import contextlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,14 +10,15 @@ from keras import ops, tree
 
 from keras_transformer.backend.tensors import Tensor, is_float
 from keras_transformer.decoding.graph import Call, Graph, Values
-from keras_transformer.decoding.source import Source, position_limit
+from keras_transformer.decoding.source import Arrays, Source, position_limit
 from keras_transformer.decoding.step import CachedStep
 from keras_transformer.layers.masks import mask_of
 from keras_transformer.layers.protocol import Decoding, NotCacheable
 
 __all__: list[str] = []
 
-_SENTENCES, _WIDTH, _SOURCE_LENGTH, _TARGET_LENGTH, _EXTRA_PADDING = 2, 2, 6, 4, 3
+_SENTENCES, _WIDTH, _TARGET_LENGTH, _EXTRA_PADDING = 2, 2, 4, 3
+_SOURCE_LENGTHS = (6, 48, 384)
 
 
 class Probe:
@@ -24,18 +26,29 @@ class Probe:
 
     def __init__(self, graph: Graph, source: Source, pad_id: int) -> None:
         rng = np.random.default_rng(0)
-        limit = source.max_length or _SOURCE_LENGTH + _EXTRA_PADDING
-        self._extra = min(_EXTRA_PADDING, limit - 1)
         self._graph, self._source = graph, source
-        self._sample = source.sample(_SENTENCES, min(_SOURCE_LENGTH, limit - self._extra), rng)
+        self._extra = min(_EXTRA_PADDING, (source.max_length or 2**31) - 1)
         length = min(_TARGET_LENGTH, position_limit(graph.target_calls) or _TARGET_LENGTH)
         real_ids = np.delete(np.arange(graph.vocab_size, dtype="int32"), pad_id)
         self._target = rng.choice(real_ids, (_SENTENCES * _WIDTH, length))
-        self._full = self._full_pass(self._sample)
+        self.sample, self._full = self._shortest_working_sample(rng)
         dtypes = {x.dtype for call in graph.target_calls for x in call.outputs}
         self._tolerance = 1e-1 if dtypes & {"float16", "bfloat16"} else 3e-3
 
-    def _full_pass(self, sample: dict[str, np.ndarray]) -> Values:
+    def _shortest_working_sample(self, rng: np.random.Generator) -> tuple[Arrays, Values]:
+        """A wide or strided convolution cannot take a short source."""
+
+        def attempt(length: int) -> tuple[Arrays, Values]:
+            room = (self._source.max_length or 2**31) - self._extra
+            sample = self._source.sample(_SENTENCES, min(length, room), rng)
+            return sample, self._full_pass(sample)
+
+        for length in _SOURCE_LENGTHS[:-1]:
+            with contextlib.suppress(Exception):
+                return attempt(length)
+        return attempt(_SOURCE_LENGTHS[-1])
+
+    def _full_pass(self, sample: Arrays) -> Values:
         tiled = {name: np.repeat(array, _WIDTH, axis=0) for name, array in sample.items()}
         encoded = self._graph.encode(tree.map_structure(ops.convert_to_tensor, tiled))
         return self._graph.decode(encoded, ops.convert_to_tensor(self._target))
@@ -55,7 +68,7 @@ class Probe:
 
     def _compare_steps(self) -> str | None:
         length = self._target.shape[1]
-        source = tree.map_structure(ops.convert_to_tensor, self._sample)
+        source = tree.map_structure(ops.convert_to_tensor, self.sample)
         step = CachedStep(self._graph, source, Decoding(_SENTENCES, _WIDTH, length))
         cache = step.empty_cache
         for index in range(length):
@@ -70,7 +83,7 @@ class Probe:
         """None if more padding on the source leaves the logits as they are."""
         if "source" not in self._source.timed:
             return None
-        padded = self._full_pass(self._source.padded(self._sample, self._extra))
+        padded = self._full_pass(self._source.padded(self.sample, self._extra))
         logits = id(self._graph.logits)
         if not self._differ(self._full[logits], padded[logits]):
             return None

@@ -66,6 +66,8 @@ class Runner:
         if prefix is not None:
             inputs["forced"] = self._forced(prefix)  # type: ignore[assignment]
         count = _batch_size(inputs)
+        if not count:
+            return _no_hypotheses(options)
         seeds = row_seeds(options.seed, count) if seeds is None else seeds
         found = self._search({**inputs, "seeds": seeds}, options)
         return Hypotheses(*(part[:count] for part in found))
@@ -153,7 +155,7 @@ class Runner:
 
     def _bucketed(self, inputs: dict[str, Any]) -> dict[str, Any]:
         """Where every shape is compiled anew, pads to one of a few shapes."""
-        if not loops.FIXED_SHAPES or not _batch_size(inputs):
+        if not loops.FIXED_SHAPES:
             return inputs
         generator = self._generator
         inputs = {**inputs, "source": self._bucketed_source(inputs["source"])}
@@ -174,6 +176,12 @@ class Runner:
         return source.padded(
             arrays, max(min(_bucket(length), source.max_length or 2**31) - length, 0)
         )
+
+
+def _no_hypotheses(options: DecodingOptions) -> Hypotheses:
+    shape = (0, options.n_best)
+    tokens = np.zeros((*shape, options.max_length or 0), "int32")
+    return Hypotheses(tokens, np.zeros(shape, "float32"), np.zeros(shape, bool))
 
 
 def _bucket(size: int, least: int = 16) -> int:

@@ -143,7 +143,6 @@ class Source:
 
     def sample(self, batch_size: int, length: int, rng: np.random.Generator) -> Arrays:
         """Random input without padding, to try the graph on."""
-        length = min(length, self.max_length or length)
 
         def draw(name: str, spec: keras.KerasTensor) -> np.ndarray:
             shape = (batch_size, *(size or length for size in spec.shape[1:]))

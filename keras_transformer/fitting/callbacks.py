@@ -45,7 +45,8 @@ def callbacks_for(model: keras.Model, given: Any, cluster: Cluster, scratch: str
         callbacks = _without_files(callbacks, scratch)
     swaps = any(isinstance(callback, keras.callbacks.SwapEMAWeights) for callback in callbacks)
     if keeps_average(model) and not swaps:
-        callbacks.append(_ValidateOnAverage())
+        wants_raw = any(isinstance(callback, KeepRawWeights) for callback in callbacks)
+        callbacks.append(_ValidateOnAverage(until_epoch_end=not wants_raw))
     if cluster.workers > 1:
         callbacks.append(_StopTogether(cluster))
     return callbacks
@@ -65,13 +66,24 @@ def _without_files(callbacks: list[Any], scratch: str) -> list[Any]:
 
 
 class _ValidateOnAverage(keras.callbacks.Callback):
-    """Keras's `SwapEMAWeights` swaps by addition and subtraction, which rounds the weights."""
+    """Keras's `SwapEMAWeights` swaps by addition and subtraction, which rounds the weights.
+
+    As the last callback, it can leave the average in place while the others save what was scored.
+    """
+
+    def __init__(self, until_epoch_end: bool) -> None:
+        super().__init__()
+        self._until_epoch_end = until_epoch_end
+        self._swap = contextlib.ExitStack()
 
     def on_test_begin(self, logs: Any = None) -> None:
-        self._swap = contextlib.ExitStack()
         self._swap.enter_context(averaged_weights(self.model))
 
     def on_test_end(self, logs: Any = None) -> None:
+        if not self._until_epoch_end:
+            self._swap.close()
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         self._swap.close()
 
 

@@ -78,6 +78,7 @@ class WrappedLoss(PerTokenLoss):
         if getattr(self.loss, "reduction", None) == "sum":
             kwargs["reduction"] = "sum"
         super().__init__(pad_id, **kwargs)
+        self.ignore_class = getattr(self.loss, "ignore_class", None)
         stock = self.loss is keras.losses.sparse_categorical_crossentropy
         if stock or getattr(self.loss, "from_logits", True) is False:
             raise InputError(
@@ -86,8 +87,7 @@ class WrappedLoss(PerTokenLoss):
             )
 
     def _weights(self, labels: Tensor, sample_weight: Tensor) -> Tensor:
-        ignored = getattr(self.loss, "ignore_class", None)
-        also = () if ignored is None else (ignored,)
+        also = () if self.ignore_class is None else (self.ignore_class,)
         return token_weights(labels, sample_weight, self.pad_id, *also)
 
     def call(self, y_true: Tensor, y_pred: Tensor) -> Tensor:

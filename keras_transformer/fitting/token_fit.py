@@ -9,7 +9,7 @@ from keras import ops
 
 from keras_transformer.backend.tensors import NAME, Tensor
 from keras_transformer.fitting.exact_fit import ExactFit
-from keras_transformer.fitting.loss import per_token, token_weights
+from keras_transformer.fitting.loss import per_token
 from keras_transformer.fitting.metrics import Perplexity, TokenAccuracy
 
 __all__: list[str] = []
@@ -77,7 +77,8 @@ class TokenFit(ExactFit):
         return loss
 
     def compute_metrics(self, x: Any, y: Any, y_pred: Any, sample_weight: Any = None) -> Any:
-        return super().compute_metrics(x, y, y_pred, token_weights(y, sample_weight, self.pad_id))
+        labels = ops.maximum(y, 0)  # A loss may ignore a negative label, which no metric can read.
+        return super().compute_metrics(x, labels, y_pred, self.loss._weights(y, sample_weight))
 
     @property
     def metrics(self) -> list[keras.Metric]:

@@ -114,7 +114,8 @@ class Seq2Seq(TokenFit, keras.Model):
 
     def fit(self, x: Any = None, y: Any = None, *args: Any, **kwargs: Any) -> Any:
         """As `keras.Model.fit`, on `make_dataset(...)` or on arrays of shifted ids and labels."""
-        self._translator.generator.check_arrays(x, y)
+        ignored_label = getattr(self.loss, "ignore_class", None)
+        self._translator.generator.check_arrays(x, y, ignored_label)
         self._translator.generator.forget_verdict()
         return super().fit(x, y, *args, **kwargs)
 

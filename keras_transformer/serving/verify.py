@@ -46,7 +46,7 @@ def _text_answers(exported: ExportedModel, model: Seq2Seq, options: DecodingOpti
 
 def _array_answers(exported: ExportedModel, model: Seq2Seq, options: DecodingOptions) -> Any:
     generator = model._translator.generator
-    source: Any = generator.source.sample(2, 5, np.random.default_rng(0))
+    source: Any = generator.sample
     request = source
     if generator.decoder_only:
         source = np.array([[model.end_id], [model.pad_id]], "int32")

@@ -95,6 +95,8 @@ def as_pairs(pairs: Any) -> Iterable[Pair]:
     if isinstance(pairs, Corpus):
         return pairs
     if hasattr(pairs, "as_numpy_iterator"):
+        if hasattr(pairs, "cardinality") and int(pairs.cardinality()) == -1:
+            raise InputError("the dataset is endless; leave `repeat` out, as epochs repeat it")
         return Corpus(lambda: map(_as_pair, _unbatch(pairs.as_numpy_iterator())), "a dataset")
     if isinstance(pairs, str | bytes | os.PathLike):
         raise InputError(f"expected sentence pairs, got {pairs!r}; open a file with read_pairs")

@@ -12,6 +12,7 @@ import sentencepiece
 
 from keras_transformer.errors import InputError
 from keras_transformer.layers.base import check_choice, check_positive, register
+from keras_transformer.text.normalization import normalizer
 
 __all__ = ["BaseTokenizer", "Tokenizer"]
 
@@ -134,7 +135,8 @@ class Tokenizer(BaseTokenizer):
     ) -> "Tokenizer":
         """Learns a vocabulary, with pad 0, unknown 1, start 2 and end 3.
 
-        Any character outside it is spelled in bytes, so no text is ever unknown.
+        Any character outside it is spelled in bytes, so no text is ever unknown. Accents are
+        composed and runs of white space become one space; all else is kept as it is.
 
         Args:
             texts: Sentences, read once.
@@ -227,6 +229,7 @@ def _train(sample: list[str], vocab_size: int, kind: str) -> bytes:
             vocab_size=vocab_size,
             hard_vocab_limit=False,
             byte_fallback=True,
+            normalizer=normalizer(),
             character_coverage=0.9999,
             pad_id=0,
             unk_id=1,

@@ -1,10 +1,12 @@
 """Checkpoints: one `.npz` file each, written whole or not at all, and checked when read."""
 
 import dataclasses
+import errno
 import io
 import json
 import logging
 import zipfile
+from collections.abc import Callable
 from pathlib import Path
 
 import keras
@@ -70,6 +72,18 @@ class Checkpoints:
             np.savez(partial, *arrays, progress=record)
         for old in self._files()[: -self._keep]:
             old.unlink()
+
+    def making_room(self, write: Callable[[], None]) -> None:
+        """Calls `write`; while the disk is full, gives up older checkpoints, never the newest."""
+        while True:
+            try:
+                return write()
+            except OSError as error:
+                older = self._files()[:-1]
+                if error.errno not in (errno.ENOSPC, errno.EDQUOT) or not older:
+                    raise
+                log.warning("The disk is full, so %s makes room.", older[0])
+                older[0].unlink()
 
     def newest(self) -> bytes | None:
         """The newest checkpoint that is whole. Damaged ones are reported and set aside."""

@@ -22,10 +22,16 @@ __all__: list[str] = []
 Pairs = Iterable[tuple[str, str]]
 
 
-def rereadable(pairs: Any, name: str) -> Pairs:
-    pairs = as_pairs(pairs)
+def rereadable(given: Any, name: str) -> Pairs:
+    pairs = as_pairs(given)
     if isinstance(pairs, Iterator):
         raise InputError(f"`{name}` is read more than once: give a list or `read_pairs(...)`.")
+    if hasattr(given, "as_numpy_iterator"):
+        first, second = (list(itertools.islice(pairs, 1000)) for _ in range(2))
+        if first != second:
+            raise InputError(
+                f"`{name}` changes between passes. Leave `shuffle` out: a run shuffles."
+            )
     return pairs
 
 
@@ -75,14 +81,32 @@ def vocabulary(folder: Path, side: str, pairs: Pairs, recipe: Recipe) -> bytes:
 def copy_of(model: Seq2Seq, policy: str) -> Seq2Seq:
     """A new model with the same graph, tokenizers and weights, under another dtype policy."""
 
-    def clone(layer: keras.Layer) -> keras.Layer:
-        config = layer.get_config()
-        return type(layer).from_config({**config, "dtype": policy} if "dtype" in config else config)
+    def clone(operation: keras.Operation) -> keras.Operation:
+        # A bare op's `dtype`, as in a cast, is no policy.
+        changes = {"dtype": policy} if isinstance(operation, keras.Layer) else {}
+        config = operation.get_config()
+        return type(operation).from_config({**config, **changes} if "dtype" in config else config)
 
     uncompiled = Seq2Seq(model.input, model.output, name=model.name)
     copy = keras.models.clone_model(uncompiled, clone_function=clone, recursive=True)
+    # A block's config knows nothing of what was done to its children.
+    for old, new in zip(_with_lora(model), _with_lora(copy), strict=True):
+        if old.lora_enabled and not new.lora_enabled:
+            new.enable_lora(old.lora_rank, old.lora_alpha)
+    for old, new in zip(model.weights, copy.weights, strict=True):
+        new.trainable = old.trainable
     copy.set_weights(model.get_weights())
     return copy
+
+
+def _with_lora(model: Seq2Seq) -> list[keras.Layer]:
+    return [layer for layer in model._flatten_layers() if hasattr(layer, "lora_enabled")]
+
+
+def usable_metric(recipe: Recipe, dev_pairs: list[tuple[str, str]]) -> str:
+    """BLEU counts runs of four words. Without them it is zero, or rewards a model that rambles."""
+    long_enough = sum(len(reference.split()) >= 4 for _, reference in dev_pairs)
+    return "chrf" if recipe.metric == "bleu" and long_enough < len(dev_pairs) / 4 else recipe.metric
 
 
 def allow_for_long_targets(model: Seq2Seq, store: TokenStore) -> None:

@@ -24,6 +24,12 @@ _CURVES = {
 }
 
 
+def show(text: str) -> None:
+    """A closed pipe or a full disk behind standard output must not end the run."""
+    with contextlib.suppress(OSError):
+        print(text, end="", flush=True)
+
+
 class ProgressBar:
     """One bar for the whole budget. Into a file or a pipe, it prints a line now and then."""
 
@@ -42,10 +48,10 @@ class ProgressBar:
         left = datetime.timedelta(seconds=round((now - began) * (1 - spent) / (spent - spent_then)))
         bar = ("=" * round(spent * _BAR_WIDTH)).ljust(_BAR_WIDTH)
         line = f"[{bar}] {spent:4.0%}  step {step}  loss {logs['loss']:.3f}  {left} left"
-        print(f"{line}\x1b[K\r" if self._live else f"{line}\n", end="", flush=True)
+        show(f"{line}\x1b[K\r" if self._live else f"{line}\n")
 
     def say(self, text: str) -> None:
-        print(f"\x1b[K{text}" if self._live else text, flush=True)
+        show(f"\x1b[K{text}\n" if self._live else f"{text}\n")
 
 
 def summary(row: Row) -> str:

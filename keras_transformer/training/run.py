@@ -27,7 +27,7 @@ from keras_transformer.training.budget import Budget
 from keras_transformer.training.checkpoints import Checkpoints, Progress
 from keras_transformer.training.publisher import DEV_SENTENCES, Publisher
 from keras_transformer.training.recipe import Recipe
-from keras_transformer.training.reports import ProgressBar
+from keras_transformer.training.reports import ProgressBar, show
 from keras_transformer.training.supervisor import Outputs, Stopped, Supervisor
 
 __all__ = ["train"]
@@ -68,6 +68,7 @@ def train(
     recipe = recipe or Recipe.preset(preset if init is None else "fine-tune")
     if recipe.patience and dev_pairs is None:
         raise InputError("Early stopping (`patience`) needs a dev set: give --dev-pairs.")
+    _refuse_other_schedules(callbacks)
     run = _Run(
         folder=local_path(out),
         pairs=preparation.rereadable(pairs, "pairs"),
@@ -85,6 +86,12 @@ def train(
         signal.raise_signal(stop.number)  # Now for what it would have done.
         raise TrainingError("The run was stopped by a signal. Run it again to resume.") from None
     return run.folder / MODEL_FILE
+
+
+def _refuse_other_schedules(callbacks: Sequence[keras.callbacks.Callback]) -> None:
+    kinds = (keras.callbacks.LearningRateScheduler, keras.callbacks.ReduceLROnPlateau)
+    if names := [type(callback).__name__ for callback in callbacks if isinstance(callback, kinds)]:
+        raise InputError(f"The recipe sets the learning rate. For {names[0]}, call `model.fit`.")
 
 
 def _initial_model(init: Seq2Seq | str | Path) -> Seq2Seq:
@@ -146,12 +153,13 @@ class _Run:
 
     def _say(self, text: str) -> None:
         if self.verbose:
-            print(text, flush=True)
+            show(f"{text}\n")
 
     def go(self, callbacks: Sequence[keras.callbacks.Callback]) -> None:
         model = self._model()
         batches = self._batches(self.pairs, model, "training pairs")
-        budget = Budget(self.recipe, len(batches))
+        metric = preparation.usable_metric(self.recipe, self._scored_pairs())
+        budget = Budget(self.recipe.replace(metric=metric), len(batches))
         preparation.allow_for_long_targets(model, batches.store)
         store = Checkpoints(self.folder / "checkpoints", self.recipe.keep_checkpoints)
         progress = self._resume(model, store)
@@ -160,6 +168,10 @@ class _Run:
             self._say(f"The run in {self.folder} is already finished, at step {progress.step}.")
         else:
             self._announce(model, batches, progress)
+            if metric != self.recipe.metric:
+                self._say(
+                    "The dev references are too short for BLEU, so chrF picks the best model."
+                )
             supervisor = Supervisor(budget, progress, self.cluster, outputs)
             with supervisor.catching_signals():
                 self._fit(model, batches, budget, progress, [supervisor, *callbacks])
@@ -205,10 +217,12 @@ class _Run:
         data = self._on_chief(store.newest)
         return checkpoints.restore(model, data) if data else Progress()
 
+    def _scored_pairs(self) -> list[tuple[str, str]]:
+        return list(itertools.islice(self.dev_pairs or (), DEV_SENTENCES))
+
     def _outputs(self, model: Seq2Seq, store: Checkpoints) -> Outputs:
-        dev_pairs = list(itertools.islice(self.dev_pairs or (), DEV_SENTENCES))
         bar = ProgressBar() if self.verbose else None
-        return Outputs(self.folder, store, Publisher(model, self.folder, dev_pairs), bar)
+        return Outputs(self.folder, store, Publisher(model, self.folder, self._scored_pairs()), bar)
 
     def _announce(self, model: Seq2Seq, batches: Batches, progress: Progress) -> None:
         unit, amount = self.recipe.budget

@@ -36,7 +36,8 @@ def locked(folder: Path) -> Iterator[None]:
                 f"{folder} is in use by another run. Wait for it, or choose another folder."
             ) from None
         for leftover in (*folder.glob(f"{PARTIAL}*"), *folder.glob(f"*/{PARTIAL}*")):
-            leftover.unlink()
+            if leftover.is_file():  # A folder of that name is an export's.
+                leftover.unlink()
         yield
 
 

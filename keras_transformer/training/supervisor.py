@@ -159,9 +159,10 @@ class Supervisor(keras.callbacks.Callback):
         arrays = self._finite_state()
         if not self._outputs:
             return True
+        store = self._outputs.checkpoints
         with _surviving(f"the checkpoint of step {self.progress.step}"):
-            self._outputs.publisher.save()
-            self._outputs.checkpoints.save(arrays, self.progress)
+            store.making_room(self._outputs.publisher.save)
+            store.making_room(lambda: store.save(arrays, self.progress))
             return True
         return False
 

@@ -73,6 +73,13 @@ def test_a_users_loss_and_metric_count_real_tokens(model, loss):
     assert evaluate(model) == pytest.approx(expected, 1e-5)
 
 
+def test_labels_that_a_loss_ignores_may_be_negative(model):
+    model.compile(keras.optimizers.SGD(0.0), keras.losses.SparseCategoricalCrossentropy(True, -100))
+    logs = model.fit(INPUTS, np.where(REAL, LABELS, -100), verbose=0).history
+    expected = reference.cross_entropy(LABELS, numpy(model(INPUTS)))[REAL].mean()
+    assert [logs["loss"][0], np.log(logs["perplexity"][0])] == pytest.approx([expected] * 2, 1e-5)
+
+
 def test_a_loss_on_probabilities_is_refused(model):
     with pytest.raises(kt.InputError, match="from_logits=True"):
         model.compile(loss="sparse_categorical_crossentropy")
@@ -130,7 +137,11 @@ def test_lora_trains_only_its_factors_and_is_merged_on_saving(model, tmp_path):
 
 def test_validation_sees_the_moving_average(model):
     model.compile(keras.optimizers.SGD(0.3, use_ema=True, ema_momentum=0.9))
-    history = model.fit(INPUTS, LABELS, epochs=4, validation_data=(INPUTS, LABELS), verbose=0)
+    seen = []
+    saver = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: seen.append(model.get_weights()))
+    fit = {"validation_data": (INPUTS, LABELS), "callbacks": [saver], "verbose": 0}
+    history = model.fit(INPUTS, LABELS, epochs=4, **fit)
+    support.assert_same_weights(seen[-1], model.get_weights())
     # `fit` ends by putting the average in the model.
     assert history.history["val_loss"][-1] == pytest.approx(evaluate(model)["loss"], 1e-5)
 

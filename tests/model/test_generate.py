@@ -135,6 +135,18 @@ def test_a_source_of_features_is_masked(explicit_mask):
     assert_close(together.scores[1], apart.scores[0])
 
 
+def test_a_front_end_that_needs_many_frames_is_tried_on_enough():
+    inputs = {"source": keras.Input((None, 3), name="source"), "target": support.id_inputs()[1]}
+    embed, memory = (
+        kt.PositionalEmbedding(VOCAB, 8),
+        keras.layers.Conv1D(8, 11, 2)(inputs["source"]),
+    )
+    logits = embed(kt.DecoderBlock(2, 8)(embed(inputs["target"]), memory), reverse=True)
+    with pytest.warns(kt.DecodingWarning, match="no layer masks the source's padding"):
+        scores = kt.Seq2Seq(inputs, logits).score(floats(1, 30, 3), [[5, END]])
+    assert (scores.per_token < 0).all()
+
+
 def test_a_subclassed_model_is_wrapped_and_decoded_the_slow_way(model):
     class Opaque(keras.Model):
         def call(self, inputs):

@@ -5,7 +5,7 @@ import pytest
 
 import keras_transformer as kt
 
-TEXTS = ["one two", "fünf $ <s> \\", "你好 🙂", "unseen: Ж", ""]
+TEXTS = ["one two", "fünf $ <s> \\", "你好 🙂", "unseen: Ж", "m²… 好，！", ""]
 
 
 def test_any_text_comes_back_through_byte_fallback(tokenizer):
@@ -13,6 +13,11 @@ def test_any_text_comes_back_through_byte_fallback(tokenizer):
     assert tokenizer.decode(rows) == TEXTS
     assert min(min(row, default=4) for row in rows) >= 4
     assert (tokenizer.pad_id, tokenizer.start_id, tokenizer.end_id) == (0, 2, 3)
+
+
+def test_accents_are_composed_and_blanks_become_one_space(tokenizer):
+    messy = [" fu\u0308nf\t\u00a0\r\n\u2028\x85eins\ufeff \u1112\u1161\u11ab ", "\u3000\t"]
+    assert tokenizer.encode(messy) == [tokenizer.encode(["fünf eins 한"])[0], []]
 
 
 def test_decoding_stops_at_the_end_token(tokenizer):

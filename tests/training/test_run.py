@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 
 import keras_transformer as kt
-from keras_transformer.training import publisher, run_folder
+from keras_transformer.training import checkpoints, preparation, publisher, run_folder
 from tests import support
+from tests.decoding import graphs
 from tests.support import assert_same_weights
 from tests.training import runs
 
@@ -102,18 +103,20 @@ def test_a_full_disk_costs_one_interval_and_nan_keeps_the_last_good_one(
     assert np.isfinite(runs.weights(tmp_path)[0]).all()
 
 
-def test_early_stopping_keeps_the_best_model(tmp_path, monkeypatch):
+def test_early_stopping_keeps_the_best_model_by_chrf_where_bleu_has_no_4_grams(
+    tmp_path, monkeypatch
+):
     scripted, tables, real = iter([5.0, 9.0, 7.0, 8.0]), [], publisher.Publisher.dev_scores
 
     def dev_scores(self):
         tables.append(self._copy.get_weights()[0])
-        return {**real(self), "val_bleu": next(scripted)}
+        return {**real(self), "val_chrf": next(scripted)}
 
     monkeypatch.setattr(publisher.Publisher, "dev_scores", dev_scores)
     runs.train(tmp_path, recipe={"steps": 500, "patience": 2}, dev_pairs=runs.DEV_PAIRS)
     log = runs.log(tmp_path)
-    assert [row["val_bleu"] for row in log] == [5, 9, 7, 8]
-    assert log[-1]["val_loss"] < log[0]["val_loss"] and log[-1]["val_chrf"] > 0
+    assert [row["val_chrf"] for row in log] == [5, 9, 7, 8]
+    assert log[-1]["val_loss"] < log[0]["val_loss"] and "val_bleu" in log[-1]
     np.testing.assert_array_equal(runs.weights(tmp_path)[0], tables[1])
 
 
@@ -142,6 +145,49 @@ def test_unsafe_folders_are_refused(copy, tmp_path):
         runs.train(tmp_path)
     with pytest.raises(kt.InputError, match="gs://bucket/run is not a local path"):
         runs.train("gs://bucket/run")
+
+
+def test_a_disk_that_stays_full_is_relieved_by_older_checkpoints(tmp_path):
+    store = checkpoints.Checkpoints(tmp_path, keep=3)
+
+    def save(step, room):
+        if len(list(tmp_path.iterdir())) >= room:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        store.save([np.zeros(2)], checkpoints.Progress(step))
+
+    for step in range(1, 6):
+        store.making_room(lambda step=step: save(step, room=2))
+    with pytest.raises(OSError, match="No space"):
+        store.making_room(lambda: save(6, room=1))
+    assert [path.name for path in tmp_path.iterdir()] == ["step-000000005.npz"]
+
+
+def test_the_copy_that_is_trained_keeps_lora_frozen_parts_and_casts():
+    model = graphs.model_of(graphs.convolutional_encoder)
+    block = next(layer for layer in model.layers if isinstance(layer, kt.DecoderBlock))
+    block.self_attention.query_dense.enable_lora(2)
+    block.feed_forward.trainable = False
+    copy, ids = (
+        preparation.copy_of(support.perturbed(model), "mixed_float16"),
+        support.padded_ids([3]),
+    )
+    assert [w.trainable for w in copy.weights] == [w.trainable for w in model.weights]
+    support.assert_close(
+        copy({"source": ids, "target": ids}), model({"source": ids, "target": ids}), 0.05
+    )
+
+
+@pytest.mark.tensorflow
+def test_what_would_hang_or_be_ignored_is_refused(tmp_path):
+    import tensorflow as tf
+
+    dataset = tf.data.Dataset.from_tensor_slices(tuple(map(list, zip(*runs.PAIRS, strict=True))))
+    with pytest.raises(kt.InputError, match="endless"):
+        runs.train(tmp_path, dataset.repeat())
+    with pytest.raises(kt.InputError, match="changes between passes"):
+        runs.train(tmp_path, dataset.shuffle(100))
+    with pytest.raises(kt.InputError, match="ReduceLROnPlateau"):
+        runs.train(tmp_path, callbacks=[keras.callbacks.ReduceLROnPlateau()])
 
 
 def test_a_failed_start_does_not_bind_the_folder(tmp_path):
