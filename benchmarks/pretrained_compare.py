@@ -24,7 +24,7 @@ def report(what: str, inputs: list[str], ours: list, theirs: list) -> None:
 def compare_ids(model: kt.Seq2Seq, lines: list[str], theirs: list[list[int]]) -> None:
     tokenizer = model.source_tokenizer
     report("token ids in Python", lines, frame_sources(tokenizer, lines), theirs)
-    rows = tokenizer.to_graph().encode_source(lines).to_list()
+    rows = tokenizer.to_graph().encode(lines).to_list()
     framed = [[*tokenizer.source_start, *row, tokenizer.end_id] for row in rows]
     report("token ids in the graph", lines, framed, theirs)
 

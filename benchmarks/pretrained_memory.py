@@ -7,7 +7,7 @@ import time
 import zipfile
 
 from keras_transformer.cli import import_
-from keras_transformer.cli.startup import library
+from keras_transformer.cli.startup import library, tuned_and_quiet
 
 MIB = 2**20
 
@@ -33,4 +33,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    with tuned_and_quiet():  # As the command runs.
+        main()

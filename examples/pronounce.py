@@ -72,9 +72,11 @@ def report(guesses: dict[str, str], dictionary: dict[str, list[str]]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--minutes", type=float, default=3.0)
+    parser.add_argument("--steps", type=int, help="in place of --minutes, for a repeatable run")
     parser.add_argument("--out", default="saved_models/pronounce")
     arguments = parser.parse_args()
 
+    budget = ("--steps", arguments.steps) if arguments.steps else ("--minutes", arguments.minutes)
     dictionary = read_dictionary()
     share = {word: zlib.crc32(word.encode()) % 1000 for word in dictionary}
     test = [word for word in dictionary if share[word] < 10]
@@ -87,7 +89,7 @@ def main() -> None:
         command(
             *("train", "--pairs", write_pairs(folder / "train.tsv", train, dictionary)),
             *("--dev-pairs", write_pairs(folder / "dev.tsv", dev, dictionary)),
-            *("--config", folder / "config.json", "--minutes", arguments.minutes),
+            *("--config", folder / "config.json", *budget),
             *("--out", folder / "run"),
         )
         command("export", folder / "run", "--out", arguments.out)

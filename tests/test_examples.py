@@ -34,6 +34,6 @@ def test_the_whole_road_in_python(tmp_path, monkeypatch, capsys):
 @pytest.mark.slow
 @pytest.mark.tensorflow
 def test_the_demo_learns_to_pronounce(tmp_path):
-    done = support.python(EXAMPLES / "pronounce.py", "--minutes", 1, cwd=tmp_path)
+    done = support.python(EXAMPLES / "pronounce.py", "--steps", 300, cwd=tmp_path)
     assert float(re.search(r"phoneme error rate (.*)%", done.stdout)[1]) < 70
     assert (tmp_path / "saved_models" / "pronounce" / "1" / "saved_model.pb").exists()

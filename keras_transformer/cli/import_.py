@@ -4,7 +4,7 @@ import argparse
 
 from keras_transformer.cli.startup import library
 from keras_transformer.errors import InputError
-from keras_transformer.paths import local_path, replacing
+from keras_transformer.paths import local_path
 
 __all__: list[str] = []
 
@@ -22,7 +22,8 @@ def run(arguments: argparse.Namespace) -> None:
     if out.suffix != ".keras" or out.is_dir():
         raise InputError(f"--out must name a `.keras` file. Received: {out}")
     model = library().import_pretrained(arguments.checkpoint, prefix=arguments.prefix)
+    from keras_transformer.model.saving import save_through_disk
+
     out.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(out) as partial:
-        model.save(partial)
+    save_through_disk(model, out)
     print(f"Imported {model.count_params():,} parameters to {out}")

@@ -23,9 +23,6 @@ class MarianGraph(tf.Module):
         pieces = tf.concat([openings, self._splitter.tokenize(rest)], axis=1)
         return tf.ragged.map_flat_values(self._ids.lookup, pieces)
 
-    def encode_source(self, texts: tf.Tensor) -> tf.RaggedTensor:
-        return self.encode(texts)
-
     def decode(self, ids: tf.RaggedTensor) -> tf.Tensor:
         known = tf.ragged.boolean_mask(ids, ids != self._unknown_id)
         texts = self._splitter.detokenize(tf.gather(self._pieces, known))

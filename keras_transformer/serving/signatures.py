@@ -72,7 +72,7 @@ class Server:
             ids = self._read_graph.encode(clean)
             outputs = self._serve_prompts(_opened(ids, self._reader.target_start))
         else:
-            outputs = self._serve_sentences(self._read_graph.encode_source(clean))
+            outputs = self._serve_sentences(self._read_graph.encode(clean))
         return {**outputs, "status": _flag(valid != text, Status.INVALID_UTF8, outputs["status"])}
 
     def _serve_prompts(self, prompts: tf.RaggedTensor) -> Outputs:

@@ -15,7 +15,7 @@ def stripped(texts: Sequence[str]) -> list[str]:
 
 def frame_sources(tokenizer: BaseTokenizer, texts: Sequence[str]) -> list[list[int]]:
     """Each source as the encoder takes it; empty for a text with no tokens."""
-    rows = tokenizer.encode_source(stripped(texts))
+    rows = tokenizer.encode(stripped(texts))
     return [[*tokenizer.source_start, *row, tokenizer.end_id] if row else [] for row in rows]
 
 

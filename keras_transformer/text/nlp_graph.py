@@ -33,9 +33,6 @@ class KerasNLPGraph(tf.Module):
     def encode(self, texts: tf.Tensor) -> tf.RaggedTensor:
         return self._encode(texts)
 
-    def encode_source(self, texts: tf.Tensor) -> tf.RaggedTensor:
-        return self.encode(texts)
-
     def decode(self, ids: tf.RaggedTensor) -> tf.Tensor:
         return self._decode(ids)
 

@@ -15,8 +15,5 @@ class SentencePieceGraph(tf.Module):
     def encode(self, texts: tf.Tensor) -> tf.RaggedTensor:
         return self._tokenizer.tokenize(texts)
 
-    def encode_source(self, texts: tf.Tensor) -> tf.RaggedTensor:
-        return self.encode(texts)
-
     def decode(self, ids: tf.RaggedTensor) -> tf.Tensor:
         return self._tokenizer.detokenize(ids)

@@ -45,10 +45,6 @@ class BaseTokenizer(keras.Layer):
         """Each text's ids, with no special ones added."""
         raise NotImplementedError
 
-    def encode_source(self, texts: Sequence[str]) -> list[list[int]]:
-        """As `encode`, for a tokenizer that splits the source language in another way."""
-        return self.encode(texts)
-
     def decode(self, rows: Iterable[Sequence[int]]) -> list[str]:
         """Each row's text, up to its end token."""
         raise NotImplementedError
@@ -58,7 +54,7 @@ class BaseTokenizer(keras.Layer):
         raise NotImplementedError
 
     def to_graph(self) -> Any:
-        """A `tf.Module` with `encode` and `encode_source` (strings to ragged int32) and `decode`.
+        """A `tf.Module` with `encode` (strings to ragged int32) and `decode`.
 
         Its `decode` is given neither padding nor the end token.
         """

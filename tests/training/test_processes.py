@@ -33,7 +33,7 @@ def newest(run):
 
 def test_a_run_killed_again_and_again_ends_with_the_same_weights(tmp_path):
     alone, run = tmp_path / "alone", tmp_path / "run"
-    flags = ["--steps", 150, "--eval-steps", 50]
+    flags = ["--steps", 300, "--eval-steps", 50]
     command = runs.command(tmp_path, *flags, "--out", run)
     # These settings are the command's own, which it cannot apply once Keras is imported.
     tuned = {"TF_CPU_ALLOCATOR_USE_BFC": "1", "TF_ENABLE_ONEDNN_OPTS": "1"}
