@@ -34,7 +34,7 @@ test-torch: $(VENV)/.has-test $(VENV)/.has-oracle
 # keras-nlp holds the environment at Keras 3.15, so 3.16 is laid over it.
 test-newest-keras: $(VENV)/.has-test
 	$(BIN)/pip install -q --upgrade --no-deps --target $(VENV)/newest-keras "keras>=3.16,<3.17"
-	PYTHONPATH=$(abspath $(VENV))/newest-keras $(PYTEST) -m "not slow" $(CORE)
+	PYTHONPATH=$(abspath $(VENV))/newest-keras $(PYTEST) $(CORE)
 
 $(VENV)/.has-%: setup.cfg | $(BIN)/python
 	$(BIN)/pip install -q -e ".[$*]"

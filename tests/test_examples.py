@@ -6,6 +6,8 @@ import pytest
 
 from tests import support
 
+pytestmark = pytest.mark.slow
+
 EXAMPLES = support.ROOT / "examples"
 
 
@@ -19,7 +21,6 @@ def test_the_language_model_continues_its_prompts():
     assert continuations == ["comes Saturday", "Sunday"]
 
 
-@pytest.mark.slow
 @pytest.mark.tensorflow
 def test_the_whole_road_in_python(tmp_path, monkeypatch, capsys):
     pairs = support.number_pairs(6000)
@@ -31,7 +32,6 @@ def test_the_whole_road_in_python(tmp_path, monkeypatch, capsys):
     assert f"{pairs[0][0]} -> {pairs[0][1]}\n" in capsys.readouterr().out
 
 
-@pytest.mark.slow
 @pytest.mark.tensorflow
 def test_the_demo_learns_to_pronounce(tmp_path):
     done = support.python(EXAMPLES / "pronounce.py", "--steps", 300, cwd=tmp_path)

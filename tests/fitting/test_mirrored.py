@@ -8,7 +8,7 @@ import keras_transformer as kt
 from tests import support
 from tests.support import assert_close, assert_same_weights, floats, padded_ids, teacher_forcing
 
-pytestmark = pytest.mark.tensorflow
+pytestmark = [pytest.mark.tensorflow, pytest.mark.slow]
 
 # The first replica gets many tokens and the second few; then one gets no row at all.
 SOURCE, LABELS = padded_ids([6, 5, 7, 2, 1, 3]), padded_ids([9, 8, 9, 1, 2, 4], seed=1)

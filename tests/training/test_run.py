@@ -15,6 +15,8 @@ from tests.decoding import graphs
 from tests.support import assert_same_weights
 from tests.training import runs
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def finished(tmp_path_factory):
