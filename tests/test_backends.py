@@ -43,7 +43,8 @@ def test_a_backend_loads_translates_trains_and_resumes_without_tensorflow(
     np.save(tmp_path / "ids.npy", ids)
     translator.save(tmp_path / "from_tensorflow.keras")
     command = runs.command(tmp_path, "--dev-pairs", tmp_path / "pairs.tsv", "--metric", "loss")[2:]
-    done = support.python("-c", WITHOUT_TENSORFLOW, *command, cwd=tmp_path, KERAS_BACKEND=backend)
+    variables = {"KERAS_BACKEND": backend, "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
+    done = support.python("-c", WITHOUT_TENSORFLOW, *command, cwd=tmp_path, **variables)
 
     support.assert_close(
         np.load(tmp_path / "logits.npy"), translator({"source": ids, "target": ids})

@@ -30,6 +30,8 @@ def averaged_weights(model: keras.Model) -> Iterator[None]:
     raw = [ops.convert_to_numpy(weight).copy() for weight in weights]
     if weights:
         model.optimizer.finalize_variable_values(weights)
+    for weight in weights:  # JAX's steps use their inputs up, so these must not share a buffer.
+        weight.assign(ops.convert_to_numpy(weight).copy())
     try:
         yield
     finally:

@@ -18,6 +18,7 @@ _ZERO_WIDTH = "\u200b\ufeff"
 @functools.cache
 def normalizer() -> sentencepiece.SentencePieceNormalizer:
     """Composes accents, as NFC does, and makes one space of any run of blanks and controls."""
+    sentencepiece.set_min_log_level(2)
     return sentencepiece.SentencePieceNormalizer(
         norm_map=list(_rules()),
         add_dummy_prefix=True,

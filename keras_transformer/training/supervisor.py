@@ -14,6 +14,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from keras_transformer.backend.random import reseed_dropout
 from keras_transformer.errors import TrainingError
 from keras_transformer.fitting.cluster import Cluster
 from keras_transformer.training.budget import Budget
@@ -22,6 +23,8 @@ from keras_transformer.training.publisher import Publisher
 from keras_transformer.training.reports import ProgressBar, summary, write_reports
 
 __all__: list[str] = []
+
+_SEED_STRIDE = 1_000_003
 
 log = logging.getLogger("keras_transformer")
 
@@ -79,6 +82,7 @@ class Supervisor(keras.callbacks.Callback):
         if batch % self._recipe.accumulation == 0:
             self._rate = self._recipe._rate(self.progress.step, self._budget.spent(self.progress))
             self.model.optimizer.learning_rate = self._rate
+            reseed_dropout(self._recipe.seed * _SEED_STRIDE + self.progress.step)
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         if not math.isfinite(logs["loss"]):
