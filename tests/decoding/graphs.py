@@ -49,9 +49,15 @@ def reused_block_and_adapter(source, target):
     return keras.layers.Dense(VOCAB)(x * 0.5)
 
 
+def gru(**options):
+    layer = keras.layers.GRU(WIDTH, return_sequences=True, **options)
+    layer.supports_masking = True  # Keras 3.16.0 has this off, although the layer uses the mask.
+    return layer
+
+
 def bare_attention_over_recurrent_encoder(source, target):
     embed = kt.PositionalEmbedding(VOCAB, WIDTH)
-    memory, state = keras.layers.GRU(WIDTH, return_sequences=True, return_state=True)(embed(source))
+    memory, state = gru(return_state=True)(embed(source))
     x = embed(target)
     x = x + kt.MultiHeadAttention(2, 4, rotary_base=10.0)(x, x, use_causal_mask=True)
     x = x + kt.MultiHeadAttention(2, 4, 6, rotary_base=10.0)(x, memory) + ops.expand_dims(state, 1)

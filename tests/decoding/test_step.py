@@ -34,7 +34,7 @@ CACHEABLE = {
 }
 
 UNCACHEABLE = {
-    "gru": lambda x: keras.layers.GRU(16, return_sequences=True, name="culprit")(x),
+    "gru": lambda x: graphs.gru(name="culprit")(x),
     "far convolution": lambda x: keras.layers.Conv1D(
         16, 2, padding="causal", dilation_rate=5, name="culprit"
     )(x * 1),
