@@ -65,7 +65,9 @@ class Supervisor(keras.callbacks.Callback):
     def catching_signals(self) -> Iterator[None]:
         """Puts Ctrl-C and SIGTERM off until a step is complete. A second one acts at once."""
         in_main = threading.current_thread() is threading.main_thread()
-        numbers = (signal.SIGINT, signal.SIGTERM) if in_main else ()
+        wanted = (signal.SIGINT, signal.SIGTERM) if in_main else ()
+        # A shell's background job ignores Ctrl-C, and should go on doing so.
+        numbers = [number for number in wanted if signal.getsignal(number) != signal.SIG_IGN]
 
         def note(number: int, frame: Any) -> None:
             self._signal = number

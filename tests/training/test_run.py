@@ -61,6 +61,15 @@ def test_a_finished_run_says_so_and_changes_nothing(copy, capsys):
     assert contents(copy) == before
 
 
+@pytest.fixture
+def foreground():
+    """Ctrl-C acts as at a terminal, even if the tests run as a background job."""
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, earlier)
+
+
+@pytest.mark.usefixtures("foreground")
 def test_ctrl_c_saves_first_and_the_run_resumes_to_the_same_weights(finished, tmp_path, capsys):
     interrupt = runs.at_batch(25, lambda model: signal.raise_signal(signal.SIGINT))
     with pytest.raises(KeyboardInterrupt):
