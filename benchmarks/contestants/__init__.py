@@ -1,0 +1,1 @@
+"""What runs in the benchmarks' worker processes, one library to a file."""

@@ -1,0 +1,189 @@
+"""Translation speed of our export against CTranslate2, transformers and keras-nlp, on two cores.
+
+python benchmarks/decoding.py runs/multi30k test_2016_flickr.en.gz
+python benchmarks/decoding.py t5.keras newstest2019-src.eng.txt --original google-t5/t5-small
+
+The corpus is sorted by length and cut into batches, of which an even sample is translated, text
+to text. After a pass that is not timed, the contestants take turns. Linux only.
+"""
+
+import argparse
+import contextlib
+import dataclasses
+import statistics
+from pathlib import Path
+from typing import Any
+
+import harness
+from contestants.text import Text
+from conversions import SEARCH, Conversions, read_sentences
+from harness import MALLOC, TENSORFLOW, THREADS, Worker, ratios, spread
+
+PEERS = ("ctranslate2", "ctranslate2-int8", "transformers", "keras-nlp")
+_SHAPES_ONLY = "keras-nlp, XLA"
+
+Batches = list[list[str]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Entry:
+    """A contestant that has not started yet."""
+
+    factory: str
+    settings: dict[str, str]
+    arguments: tuple[Any, ...]
+
+
+def entries(arguments: argparse.Namespace, made: Conversions) -> dict[str, Entry]:
+    """Our exports come first, and the first of them is the one that answers are compared with."""
+    exports = dict(arguments.export) or {"ours": made.export()}
+    found = {
+        name: Entry("export_decoder.Decoder", TENSORFLOW, (path or made.export(), SEARCH))
+        for name, path in exports.items()
+    }
+    facts = made.facts()
+    for peer, kind in {"ctranslate2": "float32", "ctranslate2-int8": "int8"}.items():
+        for threads in ("intra", "inter") if peer in arguments.peers else ():
+            found[f"CTranslate2 {kind}, {threads} {THREADS}"] = Entry(
+                "ctranslate2_decoder.Decoder",
+                {**MALLOC, "CT2_PACKED_GEMM": "1"},
+                (made.ctranslate2(kind), facts, SEARCH, kind, threads),
+            )
+    if "transformers" in arguments.peers:
+        weights = arguments.original or made.transformers()
+        found["transformers"] = Entry(
+            "transformers_decoder.Decoder", MALLOC, (weights, facts, SEARCH)
+        )
+    if "keras-nlp" in arguments.peers:
+        found[_SHAPES_ONLY] = Entry("keras_nlp_decoder.Decoder", TENSORFLOW, (facts, SEARCH))
+    return found
+
+
+def sample(sentences: list[str], batch_size: int, count: int) -> Batches:
+    """About `count` sentences, in batches spread evenly over the sorted corpus."""
+    whole = [sentences[at : at + batch_size] for at in range(0, len(sentences), batch_size)]
+    wanted = min(max(count // batch_size, 1), len(whole))
+    return [whole[(2 * at + 1) * len(whole) // (2 * wanted)] for at in range(wanted)]
+
+
+def race(
+    workers: list[Worker], batches: Batches, text: Text, arguments: argparse.Namespace
+) -> None:
+    outputs, calls = {}, {}
+    steps: list[int] = []
+    for worker in workers:
+        calls[worker] = ("translate", batches, *([steps] if worker.name == _SHAPES_ONLY else []))
+        outputs[worker] = worker.call(*calls[worker])
+        steps = steps or [max(text.target_lengths(batch)) for batch in outputs[worker]]
+        harness.progress(f"{worker.name} is warm after {worker.seconds:.1f} s")
+    seconds = harness.take_turns(calls, arguments.rounds, arguments.seconds)
+    flat = {worker: [line for batch in outputs[worker] for line in batch] for worker in workers}
+    ours = workers[: len(arguments.export) or 1]
+    count, tokens = len(flat[ours[0]]), sum(text.target_lengths(flat[ours[0]]))
+    harness.print_table(
+        f"Batches of {len(batches[0])}: {count} sentences, {tokens} target tokens",
+        [_row(worker, ours, seconds, flat, tokens) for worker in workers],
+    )
+    _print_against_best(ours, seconds)
+
+
+def _row(
+    worker: Worker,
+    ours: list[Worker],
+    seconds: dict[Worker, list[float]],
+    outputs: dict[Worker, list[str]],
+    tokens: int,
+) -> dict[str, str]:
+    own, count = seconds[worker], len(outputs[worker])
+    same = sum(a == b for a, b in zip(outputs[worker], outputs[ours[0]], strict=True))
+    return {
+        "Contestant": worker.name,
+        "Tokens a second": spread([tokens / s for s in own]),
+        "ms a sentence": f"{1000 * statistics.median(own) / count:.1f}",
+        **{f"Speed of {o.name} over it": spread(ratios(own, seconds[o]), ".2f") for o in ours},
+        "Rounds": str(len(own)),
+        "Peak MB": f"{worker.peak_mb:,.0f}",
+        "First answer, s": f"{worker.first_seconds:.1f}",
+        "Same output": "-" if worker.name == _SHAPES_ONLY else f"{same} of {count}",
+    }
+
+
+def _print_against_best(ours: list[Worker], seconds: dict[Worker, list[float]]) -> None:
+    engines = [worker for worker in seconds if worker.name.startswith("CTranslate2 float32")]
+    if engines:
+        best = min(engines, key=lambda worker: statistics.median(seconds[worker]))
+        print(f"\nThe faster float32 engine is {best.name}. Speed over it:")
+        for worker in ours:
+            print(f"  {worker.name}: {spread(ratios(seconds[best], seconds[worker]), '.2f')}")
+
+
+def run(found: dict[str, Entry], text: Text, arguments: argparse.Namespace) -> None:
+    sentences = sorted(read_sentences(arguments.corpus), key=lambda s: len(text.sources([s])[0]))
+    large = text.facts["parameters"] > 20e6
+    with contextlib.ExitStack() as stack:
+        workers = []
+        for name, entry in found.items():  # One at a time, since their start is timed.
+            workers.append(Worker(name, entry.factory, entry.settings, *entry.arguments))
+            stack.enter_context(workers[-1])
+            first = sentences[len(sentences) // 2]
+            steps = [text.target_lengths([first])] if name == _SHAPES_ONLY else []
+            workers[-1].first_call("translate", [[first]], *steps)
+        for size in sorted(arguments.batch_size, reverse=True):
+            usual = (4 if large else 16) if size == 1 else size * (1 if large else 3)
+            race(workers, sample(sentences, size, arguments.sentences or usual), text, arguments)
+            # It compiles for each shape, and nearly every single sentence has its own.
+            workers = [worker for worker in workers if worker.name != _SHAPES_ONLY]
+
+
+def named_path(text: str) -> tuple[str, Path | None]:
+    name, _, path = text.partition("=")
+    return name, Path(path).resolve() if path else None
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("model", type=Path, help="a run folder or a .keras file")
+    parser.add_argument("corpus", type=Path, help="source sentences, one to a line")
+    parser.add_argument("--original", help="an imported model's hub name or folder")
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
+    parser.add_argument(
+        "--export",
+        type=named_path,
+        action="append",
+        default=[],
+        metavar="NAME[=PATH]",
+        help=f"an export made with {SEARCH}, or with no path the stock one; may be repeated",
+    )
+    parser.add_argument(
+        "--batch-size",
+        type=harness.positive,
+        nargs="+",
+        default=[32, 1],
+        help="keras-nlp runs only the largest",
+    )
+    parser.add_argument(
+        "--sentences",
+        type=harness.positive,
+        help="for each batch size; by default 3 batches or 16 single sentences, "
+        "and for a model above 20M parameters 1 batch or 4 single sentences",
+    )
+    harness.add_common_arguments(parser, budget=15)
+    return parser.parse_args()
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    print("Decoding options:", ", ".join(f"{name}={value!r}" for name, value in SEARCH.items()))
+    print(harness.versions("tensorflow", "ctranslate2", "transformers", "torch", "keras-hub"))
+    with harness.bench(arguments.work) as work:
+        made = Conversions(arguments.model, work)
+        found = entries(arguments, made)
+        made.make()
+        if not arguments.prepare:
+            run(found, Text(made.facts()), arguments)
+
+
+if __name__ == "__main__":
+    main()
