@@ -4,7 +4,8 @@ BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -q -n 2 --dist loadfile
 PORTABLE := tests/layers tests/decoding tests/model tests/fitting/test_loss.py tests/text/test_batching.py
 CORE := tests/layers/test_contract.py tests/layers/test_attention.py tests/decoding/test_step.py \
-	tests/fitting/test_mirrored.py tests/serving tests/test_formats.py
+	tests/fitting/test_mirrored.py tests/serving/test_export.py tests/test_formats.py
+OLD_TENSORFLOW := $(abspath $(VENV))/tensorflow-2.20
 
 .PHONY: demo test lint test-all test-slow test-jax test-torch test-newest-keras
 
@@ -22,8 +23,8 @@ lint: $(VENV)/.has-lint
 
 test-all: test test-slow test-jax test-torch test-newest-keras
 
-test-slow: $(VENV)/.has-test $(VENV)/.has-oracle
-	$(PYTEST) -m slow
+test-slow: $(VENV)/.has-test $(VENV)/.has-oracle $(VENV)/.old-tensorflow
+	OLD_TENSORFLOW=$(OLD_TENSORFLOW) $(PYTEST) -m slow
 
 test-jax: $(VENV)/.has-test $(VENV)/.has-oracle
 	KERAS_BACKEND=jax JAX_DISABLE_MOST_OPTIMIZATIONS=1 $(PYTEST) -m "not slow" $(PORTABLE)
@@ -35,6 +36,12 @@ test-torch: $(VENV)/.has-test $(VENV)/.has-oracle
 test-newest-keras: $(VENV)/.has-test
 	$(BIN)/pip install -q --upgrade --no-deps --target $(VENV)/newest-keras "keras>=3.16,<3.17"
 	PYTHONPATH=$(abspath $(VENV))/newest-keras $(PYTEST) $(CORE)
+
+# What TF Serving 2.20 is built from. Only their C++ libraries are loaded, so they need nothing else.
+$(VENV)/.old-tensorflow: | $(BIN)/python
+	$(BIN)/pip install -q --upgrade --no-deps --no-compile --target $(OLD_TENSORFLOW) \
+		"tensorflow==2.20.*" "tensorflow-text==2.20.*"
+	touch $@
 
 $(VENV)/.has-%: setup.cfg | $(BIN)/python
 	$(BIN)/pip install -q -e ".[$*]"

@@ -34,9 +34,11 @@ from keras_transformer.model.translation import Translation
 from keras_transformer.pretrained.importing import import_pretrained
 from keras_transformer.pretrained.logit_bias import LogitBias
 from keras_transformer.pretrained.marian_tokenizer import MarianTokenizer
+from keras_transformer.serving.ctranslate2.export import export_ctranslate2
 from keras_transformer.serving.export import export
 from keras_transformer.serving.exported import ExportedModel
 from keras_transformer.serving.status import Status
+from keras_transformer.serving.verify import Verification, verify_export
 from keras_transformer.text.corpus import Corpus, read_pairs
 from keras_transformer.text.dataset import make_dataset
 from keras_transformer.text.nlp_tokenizer import KerasNLPTokenizer
@@ -84,15 +86,18 @@ __all__ = [
     "TrainingError",
     "TransformerConfig",
     "Translation",
+    "Verification",
     "WarmupSchedule",
     "attention_maps",
     "build_transformer",
     "convert_layer",
     "export",
+    "export_ctranslate2",
     "import_pretrained",
     "load_model",
     "make_dataset",
     "read_config",
     "read_pairs",
     "train",
+    "verify_export",
 ]

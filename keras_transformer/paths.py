@@ -1,4 +1,4 @@
-"""Local paths, and files that appear whole or not at all."""
+"""Local paths, where models lie, and files that appear whole or not at all."""
 
 import contextlib
 import os
@@ -11,6 +11,7 @@ from keras_transformer.errors import InputError
 __all__: list[str] = []
 
 PARTIAL = ".partial-"
+MODEL_FILE = "model.keras"  # in a run folder
 
 
 def local_path(path: str | Path) -> Path:
@@ -20,6 +21,23 @@ def local_path(path: str | Path) -> Path:
             "stores lack: use a local or mounted folder, and copy the result."
         )
     return Path(path).expanduser()
+
+
+def versions(base: Path) -> list[Path]:
+    """The numbered folders in `base`, oldest first."""
+    children = base.iterdir() if base.is_dir() else ()
+    numbered = [c for c in children if c.name.isascii() and c.name.isdigit() and c.is_dir()]
+    return sorted(numbered, key=lambda child: int(child.name))
+
+
+def find_export(path: Path) -> Path | None:
+    """`path` if it is an export, or else its newest version, if it has one."""
+    return next((p for p in [path, *versions(path)[-1:]] if (p / "saved_model.pb").is_file()), None)
+
+
+def model_export(path: Path) -> Path | None:
+    """As `find_export`, but a run folder stands for its model, even if it also holds exports."""
+    return None if (path / MODEL_FILE).is_file() else find_export(path)
 
 
 @contextlib.contextmanager

@@ -39,9 +39,8 @@ def given(arguments: argparse.Namespace, names: Iterable[str]) -> dict[str, Any]
     return {name: value for name, value in values.items() if value is not None}
 
 
-def add_model(parser: argparse.ArgumentParser, exports: bool) -> None:
-    kinds = "a run folder, a .keras file or an export" if exports else "a run folder or .keras file"
-    parser.add_argument("model", metavar="MODEL", help=kinds)
+def add_model(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a run folder, a .keras file or an export")
     add_options(
         parser.add_argument_group("decoding (a model may have its own defaults)"), _DECODING
     )

@@ -10,7 +10,7 @@ __all__: list[str] = []
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_model(parser, exports=False)
+    add_model(parser)
     parser.add_argument("text", metavar="TEXT", help="the sentence to translate")
     parser.add_argument("--out", required=True, metavar="F", help="a .png, .svg or .pdf to write")
     parser.add_argument("--target", metavar="TEXT", help="show this translation, not the model's")

@@ -12,7 +12,7 @@ __all__: list[str] = []
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_model(parser, exports=True)
+    add_model(parser)
     add_corpus(parser)
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 

@@ -1,20 +1,71 @@
-"""Write the next numbered SavedModel for TF Serving."""
+"""Write the next numbered SavedModel for TF Serving, or a model for CTranslate2."""
 
 import argparse
+import json
+from pathlib import Path
+from typing import Any
 
-from keras_transformer.cli.arguments import add_model, decoding_options
+from keras_transformer.cli.arguments import add_model, add_options, decoding_options, flag, given
 from keras_transformer.cli.startup import library
 from keras_transformer.cli.translators import open_model
+from keras_transformer.errors import InputError
+from keras_transformer.serving.layout import SIGNATURES
 
 __all__: list[str] = []
 
+_SAMPLING: dict[str, tuple[type, str, str]] = {
+    "sample_temperature": (float, "T", "the `sample` signature's temperature"),
+    "sample_top_k": (int, "K", "it draws among the K likeliest tokens (default: 10)"),
+    "sample_top_p": (float, "P", "it draws among the likeliest tokens that add up to P"),
+}
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_model(parser, exports=False)
+    add_model(parser)
     parser.add_argument("--out", required=True, metavar="DIR", help="such as saved_models/en_de")
+    parser.add_argument("--format", choices=("savedmodel", "ctranslate2"), default="savedmodel")
+    saved = parser.add_argument_group("a SavedModel")
+    saved.add_argument(
+        "--signatures",
+        nargs="+",
+        choices=SIGNATURES,
+        metavar="NAME",
+        help=f"among {', '.join(SIGNATURES)}; the first is always written (default: all)",
+    )
+    saved.add_argument("--n-best", type=int, metavar="N", help="of `n_best` (default: the beam)")
+    add_options(saved, _SAMPLING)
+    saved.add_argument("--about", metavar="F", help="a JSON object of facts for the model card")
+    other = parser.add_argument_group("CTranslate2")
+    other.add_argument("--quantization", metavar="TYPE", help="such as int8 (default: none)")
 
 
 def run(arguments: argparse.Namespace) -> None:
+    write = _ctranslate2 if arguments.format == "ctranslate2" else _saved_model
+    print(f"Exported to {write(arguments)}")
+
+
+def _saved_model(arguments: argparse.Namespace) -> Path:
+    if arguments.quantization is not None:
+        raise InputError("--quantization needs --format ctranslate2.")
+    about = None if arguments.about is None else _read_about(arguments.about)
+    sampling = {k.removeprefix("sample_"): v for k, v in given(arguments, _SAMPLING).items()}
     model = open_model(arguments.model, needs_text=False)
-    version = library().export(model, arguments.out, **decoding_options(arguments))
-    print(f"Exported to {version}")
+    extras = {"signatures": arguments.signatures, "sampling": sampling, "about": about}
+    return library().export(model, arguments.out, **extras, **decoding_options(arguments))
+
+
+def _ctranslate2(arguments: argparse.Namespace) -> Path:
+    for name in decoding_options(arguments) | given(arguments, [*_SAMPLING, "signatures", "about"]):
+        raise InputError(f"{flag(name)} is for a SavedModel. CTranslate2 takes options as it runs.")
+    model = open_model(arguments.model, needs_text=False)
+    return library().export_ctranslate2(model, arguments.out, quantization=arguments.quantization)
+
+
+def _read_about(name: str) -> dict[str, Any]:
+    try:
+        about = json.loads(Path(name).expanduser().read_bytes())
+    except ValueError as error:
+        raise InputError(f"{name} is not JSON in UTF-8: {error}.") from None
+    if not isinstance(about, dict):
+        raise InputError(f'{name} must hold one JSON object, such as {{"licence": "CC BY 2.0"}}.')
+    return about

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
 from keras_transformer._version import __version__
-from keras_transformer.cli import attention, evaluate, export, import_, train, translate
+from keras_transformer.cli import attention, evaluate, export, import_, train, translate, verify
 from keras_transformer.cli.startup import tuned_and_quiet
 from keras_transformer.errors import ExportError, InputError, TrainingError
 
@@ -21,6 +21,7 @@ _COMMANDS = {
     "translate": translate,
     "evaluate": evaluate,
     "export": export,
+    "verify": verify,
     "import": import_,
     "attention": attention,
 }

@@ -5,7 +5,7 @@ import json
 import queue
 import sys
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from keras_transformer.cli.arguments import add_encoding, add_model
@@ -18,7 +18,7 @@ _MOST_LINES = 1024
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_model(parser, exports=True)
+    add_model(parser)
     parser.add_argument("--jsonl", action="store_true", help="print JSON Lines, with scores")
     parser.add_argument("--n-best", type=int, metavar="N", help="N outputs a line; implies --jsonl")
     add_encoding(parser)
@@ -36,7 +36,7 @@ def run(arguments: argparse.Namespace) -> None:
         sys.stdout.buffer.flush()
 
 
-def _json(source: str, found: list[Any]) -> str:
+def _json(source: str, found: Sequence[Any]) -> str:
     n_best = [{"text": t.text, "score": t.score, "truncated": t.truncated} for t in found]
     record = {"source": source, **n_best[0], "source_cut": found[0].source_cut, "n_best": n_best}
     text = json.dumps(record, ensure_ascii=False)

@@ -6,28 +6,39 @@ from pathlib import Path
 import keras
 
 from keras_transformer.errors import InputError
+from keras_transformer.model.blueprint import unpacked
 from keras_transformer.model.seq2seq import Seq2Seq
-from keras_transformer.paths import local_path
+from keras_transformer.paths import MODEL_FILE, local_path, model_export
 
 __all__ = ["load_model"]
 
-MODEL_FILE = "model.keras"
-
 
 def load_model(path: str | Path) -> Seq2Seq:
-    """Loads a `.keras` file, or a run folder's model, uncompiled and without running its code."""
+    """Loads a `.keras` file, a run folder's model or an export, uncompiled.
+
+    No code is run from any of them, and none of an export's graph.
+    """
     path = local_path(path)
+    if export := model_export(path):
+        with unpacked(export) as folder:
+            return _load(folder, export)
     file = path / MODEL_FILE if path.is_dir() else path
     if not file.is_file():
-        raise InputError(f"There is no model at {file}. Give a `.keras` file or a run folder.")
+        raise InputError(
+            f"There is no model at {file}. Give a `.keras` file, a run folder or an export."
+        )
     if file.suffix != ".keras" or not zipfile.is_zipfile(file):
         raise InputError(f"{file} is not a `.keras` file, or it is incomplete.")
+    return _load(file, file)
+
+
+def _load(path: Path, origin: Path) -> Seq2Seq:
     try:
-        model = keras.saving.load_model(file, compile=False, safe_mode=True)
+        model = keras.saving.load_model(path, compile=False, safe_mode=True)
     except Exception as error:  # Damage surfaces as almost any kind of error.
-        raise InputError(f"Cannot load {file}: {_root_cause(error)}") from error
+        raise InputError(f"Cannot load {origin}: {_root_cause(error)}") from error
     if not isinstance(model, Seq2Seq):
-        raise InputError(f"{file} holds no Seq2Seq. Wrap it with `Seq2Seq.from_model`, and save.")
+        raise InputError(f"{origin} holds no Seq2Seq. Wrap it with `Seq2Seq.from_model`, and save.")
     return model
 
 

@@ -1,9 +1,9 @@
 """Calls an export through a Session, which is how TF Serving calls it.
 
-`tf.saved_model.load` would hide faults that only the server's loader meets.
+`tf.saved_model.load` would hide faults that only the server's loader meets. Nothing here imports
+Keras or TensorFlow's Python, so the command line starts quickly.
 """
 
-import inspect
 import json
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,103 +12,113 @@ from typing import Any
 import numpy as np
 
 from keras_transformer.errors import InputError
-from keras_transformer.paths import local_path
+from keras_transformer.paths import find_export, local_path
+from keras_transformer.serving.graph_ops import refuse_unsafe_ops
+from keras_transformer.serving.interface import read_signatures
+from keras_transformer.serving.layout import CARD, DEFAULT, FORMAT_VERSION
+from keras_transformer.serving.pruning import without
+from keras_transformer.serving.session import Session, SessionError
 from keras_transformer.serving.status import Status
 
 __all__ = ["ExportedModel"]
 
-FORMAT_VERSION = 1
-CARD = Path("assets.extra") / "model_card.json"
-
-_BATCH_SIZE = 32
-
-
-def versions(base: Path) -> list[Path]:
-    """The numbered folders in `base`, oldest first."""
-    children = base.iterdir() if base.is_dir() else ()
-    numbered = [c for c in children if c.name.isascii() and c.name.isdigit() and c.is_dir()]
-    return sorted(numbered, key=lambda child: int(child.name))
-
-
-def find_export(path: Path) -> Path | None:
-    """`path` if it is an export, or else its newest version, if it has one."""
-    return next((p for p in [path, *versions(path)[-1:]] if (p / "saved_model.pb").is_file()), None)
+_BATCH_SIZE = 256
 
 
 class ExportedModel:
-    """An export, loaded as TF Serving loads it.
+    """An export, loaded as TF Serving loads it. Any number of threads may call it at once.
 
     Args:
         path: A version's folder, or the folder of versions, for the newest.
+        signatures: Those to load, by default all. One loads in a third of the time.
 
     Attributes:
         path: The version's folder.
-        card: Its `model_card.json`: format version, decoding options and library versions.
+        card: Its `model_card.json`.
+        signatures: The names of each signature's inputs.
     """
 
-    def __init__(self, path: str | Path) -> None:
-        import tensorflow as tf
-        import tensorflow_text  # noqa: F401  (It registers the tokenizers' ops.)
-
-        from keras_transformer.serving.graph_ops import refuse_unsafe_ops
-
-        found = find_export(local_path(path))
-        if found is None:
-            raise InputError(f"There is no export at {path}: it holds no saved_model.pb.")
-        self.path = found
-        self.card = _read_card(found)
-        refuse_unsafe_ops(found)
-        self._session = tf.compat.v1.Session(graph=tf.Graph())
-        load = inspect.unwrap(tf.compat.v1.saved_model.load)  # Less its advice to use the other.
+    def __init__(self, path: str | Path, signatures: Sequence[str] | None = None) -> None:
+        self.path, self.card = open_export(path)
+        held = read_signatures(self.path)
+        if isinstance(signatures, str) or not set(signatures or ()) <= held.keys():
+            raise InputError(
+                f"`signatures` must be a list among {sorted(held)}. Received: {signatures!r}"
+            )
+        self._signatures = {name: held[name] for name in signatures or held}
+        self.signatures = {name: sorted(own.inputs) for name, own in self._signatures.items()}
         try:
-            with self._session.graph.as_default():
-                loaded = load(self._session, ["serve"], str(found))
-        except (tf.errors.OpError, RuntimeError, ValueError) as error:
-            cause = " ".join(str(getattr(error, "message", error)).split())[-300:]
-            raise InputError(f"The export at {found} is damaged: {cause}") from error
-        self._signature = loaded.signature_def["serving_default"]
+            with without(held.keys() - self._signatures.keys(), self.path) as folder:
+                self._session = Session(folder)
+        except SessionError as error:
+            raise InputError(f"The export at {self.path} is damaged: {cause(error)}") from error
 
-    def __call__(self, **inputs: Any) -> dict[str, np.ndarray]:
-        """One request to `serving_default`, such as `exported(text=["A dog runs."])`."""
-        wanted, outputs = self._signature.inputs, self._signature.outputs
-        if set(inputs) != set(wanted):
-            raise InputError(f"This export takes {sorted(wanted)}. Received: {sorted(inputs)}")
-        feeds = {wanted[name].name: _feed(value) for name, value in inputs.items()}
-        return self._session.run({name: outputs[name].name for name in outputs}, feeds)
+    def __call__(self, signature: str = DEFAULT, /, **inputs: Any) -> dict[str, np.ndarray]:
+        """One request, such as `exported(text=["A dog runs."])` or `exported("n_best", ...)`."""
+        if not isinstance(signature, str) or signature not in self._signatures:
+            raise InputError(
+                f"This export has the signatures {sorted(self._signatures)}, and takes its inputs "
+                f"by name. Received: {signature!r:.60}"
+            )
+        called = self._signatures[signature]
+        arrays = self._session.run(called.feeds(inputs), list(called.outputs.values()))
+        return dict(zip(called.outputs, arrays, strict=True))
 
     def translate(self, texts: Sequence[str]) -> list[str]:
         """The output for each text, in order."""
         return [answer["text"] for answer in self.answers(texts)]
 
-    def answers(self, texts: Sequence[str]) -> list[dict[str, Any]]:
-        """Each text's `text`, `score`, `truncated` and `status`, in requests of like lengths."""
-        if isinstance(texts, str) or "text" not in self._signature.outputs:
+    def answers(
+        self, texts: Sequence[str], signature: str = DEFAULT, **options: Any
+    ) -> list[dict[str, Any]]:
+        """Each text's outputs as plain Python, from as many requests as the limits call for.
+
+        Args:
+            texts: Any number of strings.
+            signature: The one to call.
+            **options: Its other inputs, each one value for all the texts.
+        """
+        called = self._signatures.get(signature)
+        if isinstance(texts, str) or (called and "text" not in called.outputs):
             raise InputError("`translate` takes a list of strings, and an export with a tokenizer.")
-        order = sorted(range(len(texts)), key=lambda at: len(texts[at]))
+        waiting = sorted(range(len(texts)), key=lambda at: len(texts[at]))
         answers: dict[int, dict[str, Any]] = {}
-        for start in range(0, len(order), _BATCH_SIZE):
-            batch = order[start : start + _BATCH_SIZE]
-            outputs = self(text=[texts[at] for at in batch])
+        while batch := waiting[:_BATCH_SIZE]:
+            columns = {name: [value] * len(batch) for name, value in options.items()}
+            outputs = self(signature, text=[texts[at] for at in batch], **columns)
             answers.update({at: _row(outputs, row) for row, at in enumerate(batch)})
+            # A request's first row is always within its limits.
+            again = [at for at in batch[1:] if answers[at]["status"] == Status.OVER_LIMIT]
+            waiting[:_BATCH_SIZE] = again
         return [answers[at] for at in range(len(texts))]
 
 
-def _feed(value: Any) -> Any:
-    # NumPy's own string type would drop trailing NULs.
-    is_text = isinstance(value, list | tuple) and all(isinstance(x, str | bytes) for x in value)
-    return np.array(value, object) if is_text else value
+def open_export(path: str | Path) -> tuple[Path, dict[str, Any]]:
+    """The folder and the card of an export that is safe to load."""
+    folder = find_export(local_path(path))
+    if folder is None:
+        raise InputError(f"There is no export at {path}: it holds no saved_model.pb.")
+    card = read_card(folder)
+    refuse_unsafe_ops(folder)
+    return folder, card
+
+
+def cause(error: object) -> str:
+    return " ".join(str(error).split())[:300]
 
 
 def _row(outputs: dict[str, np.ndarray], row: int) -> dict[str, Any]:
-    return {
-        "text": outputs["text"][row].decode(errors="replace"),
-        "score": float(outputs["score"][row]),
-        "truncated": bool(outputs["truncated"][row]),
-        "status": Status(outputs["status"][row]),
-    }
+    answer = {name: _plain(array[row]) for name, array in outputs.items()}
+    return {**answer, "status": Status(answer["status"])}
 
 
-def _read_card(folder: Path) -> dict[str, Any]:
+def _plain(value: Any) -> Any:
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
+    return [_plain(item) for item in value] if value.ndim else value.item()
+
+
+def read_card(folder: Path) -> dict[str, Any]:
     try:
         card = json.loads((folder / CARD).read_bytes())
         version = int(card["format_version"])

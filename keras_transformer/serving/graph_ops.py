@@ -3,12 +3,10 @@
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
-
-from google.protobuf.message import DecodeError
-from tensorflow.core.protobuf import saved_model_pb2
+from typing import Any, NamedTuple
 
 from keras_transformer.errors import InputError
+from keras_transformer.serving.protos import read_saved_model
 
 __all__: list[str] = []
 
@@ -20,16 +18,17 @@ _UNSAFE = re.compile(
 )
 
 
+class Reached(NamedTuple):
+    """What loading a graph and calling its signatures can run, by name."""
+
+    nodes: set[str]
+    functions: set[str]
+    ops: set[str]
+
+
 def reachable_ops(folder: Path) -> set[str]:
-    """The ops that loading the export and calling its signatures can run."""
-    saved = saved_model_pb2.SavedModel()
-    try:
-        saved.ParseFromString((folder / "saved_model.pb").read_bytes())
-    except DecodeError:
-        saved.Clear()
-    if not saved.meta_graphs:
-        raise InputError(f"The export at {folder} is damaged: its saved_model.pb is unreadable.")
-    return {op for meta_graph in saved.meta_graphs for op in _ops(meta_graph)}
+    found = reached(read_saved_model(folder).meta_graphs[0])
+    return found.ops - found.functions
 
 
 def refuse_unsafe_ops(folder: Path) -> None:
@@ -41,36 +40,41 @@ def refuse_unsafe_ops(folder: Path) -> None:
         )
 
 
-def _ops(meta_graph: Any) -> Iterator[str]:
+def reached(meta_graph: Any) -> Reached:
     """Walks back from the entry points. The ops that wrote the checkpoint are never reached."""
     nodes = {node.name: node for node in meta_graph.graph_def.node}
-    functions = {f.signature.name: f for f in meta_graph.graph_def.library.function}
-    waiting = _take(nodes, _entry_points(meta_graph))
+    bodies = {f.signature.name: f.node_def for f in meta_graph.graph_def.library.function}
+    found = Reached(set(), set(), set())
+    waiting = list(_node_names(_entry_points(meta_graph)))
     while waiting:
-        node = waiting.pop()
-        yield from _ops_of(node, functions)
-        waiting.extend(_take(nodes, node.input))
+        if (name := waiting.pop()) in nodes and name not in found.nodes:
+            found.nodes.add(name)
+            _add_ops(nodes[name], bodies, found)
+            waiting.extend(_node_names(nodes[name].input))
+    return found
 
 
-def _take(nodes: dict[str, Any], tensors: Iterable[str]) -> list[Any]:
-    """Removes the nodes behind tensor names such as "^node" and "node:1", so each comes once."""
-    names = {tensor.lstrip("^").partition(":")[0] for tensor in tensors}
-    return [nodes.pop(name) for name in names if name in nodes]
+def _node_names(tensors: Iterable[str]) -> Iterator[str]:
+    """The nodes behind tensor names such as "^node" and "node:1"."""
+    return (tensor.lstrip("^").partition(":")[0] for tensor in tensors)
 
 
 def _entry_points(meta_graph: Any) -> Iterator[str]:
     yield meta_graph.saver_def.restore_op_name
-    for signature in meta_graph.signature_def.values():
-        yield from (output.name for output in signature.outputs.values())
-    for collection in meta_graph.collection_def.values():
-        yield from collection.node_list.value
+    for signature in meta_graph.signature_def:
+        yield from (x.value.name for x in (*signature.value.inputs, *signature.value.outputs))
+    for collection in meta_graph.collection_def:
+        yield from collection.value.node_list.value
 
 
-def _ops_of(node: Any, functions: dict[str, Any]) -> Iterator[str]:
+def _add_ops(node: Any, bodies: dict[str, Any], found: Reached) -> None:
     """A node's op, and those of the functions that it calls."""
-    compiled = "_XlaMustCompile" in node.attr and node.attr["_XlaMustCompile"].b
-    yield "XlaLaunch" if compiled else node.op
-    called = [f.name for value in node.attr.values() for f in (value.func, *value.list.func)]
+    attrs = {entry.key: entry.value for entry in node.attr}
+    compiled = "_XlaMustCompile" in attrs and attrs["_XlaMustCompile"].b
+    found.ops.add("XlaLaunch" if compiled else node.op)
+    called = [f.name for value in attrs.values() for f in (value.func, *value.list.func)]
     for name in (node.op, *called):
-        for inner in functions.pop(name).node_def if name in functions else ():
-            yield from _ops_of(inner, functions)
+        if name in bodies and name not in found.functions:
+            found.functions.add(name)
+            for inner in bodies[name]:
+                _add_ops(inner, bodies, found)

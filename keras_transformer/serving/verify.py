@@ -1,73 +1,112 @@
-"""Compares an export's answers with its model's, before the export is published."""
+"""Checks that the stock TF Serving could load an export, and answer from it."""
 
+import dataclasses
+import pickle
+import statistics
+import subprocess
+import sys
+import tempfile
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from keras_transformer.decoding.options import DecodingOptions
-from keras_transformer.decoding.runner import row_seeds
-from keras_transformer.errors import ExportError
-from keras_transformer.model.seq2seq import Seq2Seq
-from keras_transformer.serving.exported import ExportedModel
+from keras_transformer.errors import ExportError, InputError
+from keras_transformer.layers.base import check_positive
+from keras_transformer.serving.exported import cause, open_export
+from keras_transformer.serving.graph_ops import reachable_ops
+from keras_transformer.serving.interface import Signature, read_signatures
+from keras_transformer.serving.layout import BATCHING
+from keras_transformer.serving.warm_up import Request, read_warm_up
 
-__all__: list[str] = []
+__all__ = ["Verification", "verify_export"]
 
-_TEXTS = ("A dog runs.", "Zwölf Boxkämpfer, 12 €", "¿Qué?  你好", "")
-
-
-def verify(folder: Path, model: Seq2Seq, options: DecodingOptions) -> None:
-    exported = ExportedModel(folder)
-    compare = _text_answers if model.source_tokenizer is not None else _array_answers
-    served, own = compare(exported, model, options)
-    if options.samples and options.seed is None:
-        return  # It answered, and there is nothing to compare unseeded samples with.
-    half = any("16" in layer.compute_dtype for layer in model.layers)
-    for (answer, score), (own_answer, own_score) in zip(served, own, strict=True):
-        close = np.isclose(score, own_score, rtol=0.1 if half else 1e-3, atol=1e-3)
-        # In half precision, rounding can tip a near tie between two hypotheses.
-        if not close or (answer != own_answer and not half):
-            raise ExportError(
-                f"The export answers {answer!r} (score {score:.4f}) where the model answers "
-                f"{own_answer!r} ({own_score:.4f}). Nothing was published."
-            )
+Outputs = dict[str, np.ndarray]
 
 
-def _text_answers(exported: ExportedModel, model: Seq2Seq, options: DecodingOptions) -> Any:
-    # Padding, where it matters, is the graph's fault and has been warned of.
-    together = model._translator.generator.verdict.ignores_padding
-    requests = [list(_TEXTS)] if together else [[text] for text in _TEXTS]
-    served, own = [], []
-    for texts in requests:
-        served += _pairs(exported(text=texts))
-        own += _own_answers(model, texts, options, len(texts))
-    return served, own
+@dataclasses.dataclass(frozen=True)
+class Verification:
+    """What `verify_export` saw. The dicts hold an entry for each signature's warm-up request.
+
+    Attributes:
+        path: The version's folder.
+        ops: The ops that loading and answering can run.
+        load_seconds: The time to load it.
+        first_seconds: The time of the first run, which optimizes the graph.
+        seconds: The median time of the later runs.
+        outputs: The answers.
+    """
+
+    path: Path
+    ops: list[str]
+    load_seconds: float
+    first_seconds: dict[str, float]
+    seconds: dict[str, float]
+    outputs: dict[str, dict[str, np.ndarray]]
 
 
-def _array_answers(exported: ExportedModel, model: Seq2Seq, options: DecodingOptions) -> Any:
-    generator = model._translator.generator
-    source: Any = generator.sample
-    request = source
-    if generator.decoder_only:
-        source = np.array([[model.end_id], [model.pad_id]], "int32")
-        request = {"prompt": source}
-    return _pairs(exported(**request)), _own_answers(model, source, options, 2)
+def verify_export(path: str | Path, repeats: int = 5) -> Verification:
+    """Runs an export's warm-up through the server's C++ loader, in a process of its own.
+
+    That process has no Python of TensorFlow's or ours, and only the ops that the stock server
+    links: TensorFlow's and tensorflow-text's. Every signature must answer, with one row of each
+    output for each row of the request, and with finite scores.
+
+    Args:
+        path: A version's folder, or the folder of versions, for the newest.
+        repeats: How often each request is run again, to time it.
+
+    Raises:
+        ExportError: The server would fail on it.
+    """
+    check_positive(repeats=repeats)
+    folder, _ = open_export(path)
+    signatures, ops = read_signatures(folder), sorted(reachable_ops(folder))
+    requests = _requests(folder, signatures)
+    runs = [(signatures[n].feeds(x), list(signatures[n].outputs.values())) for n, x in requests]
+    result = _replay(folder, ops, runs * (1 + repeats))
+    first, later, outputs = {}, {}, {}
+    for at, request in enumerate(requests):
+        (arrays, seconds), *again = result["runs"][at :: len(requests)]
+        name = request.signature
+        outputs[name] = dict(zip(signatures[name].outputs, arrays, strict=True))
+        _check_outputs(request, outputs[name])
+        first.setdefault(name, seconds)
+        later[name] = statistics.median(seconds for _, seconds in again)
+    return Verification(folder, ops, result["load_seconds"], first, later, outputs)
 
 
-def _pairs(outputs: dict[str, np.ndarray]) -> list[tuple[Any, float]]:
-    if "text" in outputs:
-        answers = [text.decode(errors="replace") for text in outputs["text"]]
-    else:
-        answers = outputs["tokens"].tolist()
-    return list(zip(answers, outputs["score"].tolist(), strict=True))
+def _requests(folder: Path, signatures: dict[str, Signature]) -> list[Request]:
+    requests = read_warm_up(folder)
+    if odd := sorted({request.signature for request in requests} ^ signatures.keys()):
+        raise InputError(f"The export at {folder} has {odd} in its graph or warm-up, not in both.")
+    if not (folder / BATCHING).is_file():
+        raise InputError(f"The export at {folder} has no {BATCHING}. Export the model again.")
+    return requests
 
 
-def _own_answers(
-    model: Seq2Seq, source: Any, options: DecodingOptions, count: int
-) -> list[tuple[Any, float]]:
-    translator, seeds = model._translator, row_seeds(options.seed or 0, 1).repeat(count)
-    if model.tokenizer is not None:
-        found = translator.translate(source, None, options, seeds)
-        return [(best.text, best.score) for best, *_ in found]
-    tokens, scores, _ = translator.runner.generate(source, None, options, seeds)
-    return list(zip(tokens[:, 0].tolist(), scores[:, 0].tolist(), strict=True))
+def _replay(folder: Path, ops: list[str], runs: list[Any]) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as name:
+        job, answer = Path(name, "job"), Path(name, "answer")
+        job.write_bytes(pickle.dumps({"folder": str(folder), "ops": ops, "runs": runs}))
+        command = [sys.executable, "-P", Path(__file__).with_name("replay.py"), job, answer]
+        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True)
+        if done.returncode:
+            words = cause(done.stderr.decode(errors="replace")[-300:])
+            raise ExportError(f"Running the export ended with status {done.returncode}: {words}")
+        result = pickle.loads(answer.read_bytes())
+    if "missing" in result:
+        raise ExportError(f"The stock server lacks these ops: {', '.join(result['missing'])}.")
+    if "error" in result:
+        raise ExportError(f"The server would fail on this export: {cause(result['error'])}")
+    return result
+
+
+def _check_outputs(request: Request, outputs: Outputs) -> None:
+    count = len(next(iter(request.inputs.values())))
+    for name, array in outputs.items():
+        where = f"`{name}` of `{request.signature}`"
+        if array.shape[:1] != (count,):
+            raise ExportError(f"{where} has shape {array.shape}, for a request of {count} rows.")
+        if array.dtype.kind == "f" and not np.isfinite(array).all():
+            raise ExportError(f"{where} is not finite, which REST cannot send.")

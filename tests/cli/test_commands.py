@@ -94,6 +94,11 @@ def test_evaluate_agrees_with_sacrebleu(run):
         ("translate . --beam-size 0", "`beam_size` must be"),
         ("export . --out gs://b/m", "not a local path"),
         ("export .", "required: --out"),
+        ("export . --out m --quantization int8", "needs --format ctranslate2"),
+        ("export . --out m --format ctranslate2 --beam-size 2", "--beam-size is for a SavedModel"),
+        ("export . --out m --about en", "en is not JSON"),
+        ("export . --out m --sample-top-p 2", "`top_p` must be"),
+        ("verify .", "no export at ."),
     ],
 )
 def test_a_mistake_gets_one_line_and_a_failing_status(run, command, words):
@@ -106,9 +111,13 @@ def test_a_mistake_gets_one_line_and_a_failing_status(run, command, words):
 def test_the_whole_road_with_quiet_streaming_from_the_export(run, tmp_path):
     train = " ".join(map(str, runs.command(tmp_path, "--out", tmp_path / "run", "--steps", 3)[2:]))
     assert "Finished at step 3" in run(train)[1]
-    assert run(f"export {tmp_path}/run --out {tmp_path}/other --beam-size 1")[0] == 0
+    (tmp_path / "about.json").write_text('{"credit": "José"}', "utf-8-sig")
+    export = f"export --signatures serving_default --about {tmp_path}/about.json --out {tmp_path}"
+    assert run(f"{export}/other {tmp_path}/run --beam-size 1")[0] == 0
     assert "--beam-size was fixed at 1" in run(f"translate {tmp_path}/other --beam-size 2")[2]
-    assert run(f"export model.keras --out {tmp_path}/m")[1] == f"Exported to {tmp_path}/m/1\n"
+    assert run(f"{export}/m model.keras")[1] == f"Exported to {tmp_path}/m/1\n"
+    card = json.loads((tmp_path / "m/1/assets.extra/model_card.json").read_bytes())
+    assert (card["about"], card["signatures"]) == ({"credit": "José"}, ["serving_default"])
 
     command = [sys.executable, "-m", "keras_transformer", "translate", tmp_path / "m"]
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
@@ -118,6 +127,15 @@ def test_the_whole_road_with_quiet_streaming_from_the_export(run, tmp_path):
             process.stdin.flush()
             assert process.stdout.readline().decode() == f"{target}\n"
         assert process.communicate() == (b"", b"") and process.returncode == 0
+
+
+@pytest.mark.slow
+@pytest.mark.tensorflow
+def test_a_model_is_exported_for_ctranslate2(run, tmp_path):
+    ctranslate2 = pytest.importorskip("ctranslate2")
+    command = f"export model.keras --out {tmp_path}/m --format ctranslate2 --quantization int8"
+    assert run(command)[:2] == (0, f"Exported to {tmp_path}/m\n")
+    assert "int8" in ctranslate2.Translator(str(tmp_path / "m")).compute_type
 
 
 def test_start_up_noise_is_filtered_but_last_words_are_not():

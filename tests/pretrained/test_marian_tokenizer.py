@@ -43,7 +43,7 @@ def test_the_graph_agrees_with_python(marian):
 @pytest.mark.slow
 @pytest.mark.tensorflow
 def test_the_export_reads_tags_through_a_session(marian, tmp_path):
-    exported = kt.ExportedModel(kt.export(marian, tmp_path, beam_size=1))
+    exported = kt.ExportedModel(kt.export(marian, tmp_path, signatures=[], beam_size=1))
     own = [found[0] for found in marian.translate_n_best(TEXTS, beam_size=1)]
     served = exported.answers(TEXTS)
     assert [answer["text"] for answer in served] == [best.text for best in own]

@@ -127,7 +127,7 @@ def test_the_export_follows_the_generation_settings(saved, tmp_path, variant):
     )
     theirs.generation_config.save_pretrained(folder)
     ids = theirs.generate(**tokenizer(TEXTS, padding=True, return_tensors="pt"))
-    exported = kt.ExportedModel(kt.export(kt.import_pretrained(folder), tmp_path))
+    exported = kt.ExportedModel(kt.export(kt.import_pretrained(folder), tmp_path, signatures=[]))
     assert exported.translate(TEXTS) == tokenizer.decode(ids, skip_special_tokens=True)
 
 

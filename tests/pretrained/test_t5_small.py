@@ -19,7 +19,7 @@ def model():
 
 @pytest.mark.tensorflow
 def test_its_export_translates_bare_text(model, tmp_path):
-    exported = kt.ExportedModel(kt.export(model, tmp_path))
+    exported = kt.ExportedModel(kt.export(model, tmp_path, signatures=[]))
     assert exported.translate(TEXTS[:1]) == ["Das Haus ist wunderbar."]
 
 

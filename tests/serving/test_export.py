@@ -1,13 +1,19 @@
+"""What a version holds, how it is published, and how it is checked and loaded again."""
+
 import json
 import shutil
+import zipfile
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import keras_transformer as kt
+from keras_transformer.cli.main import main
 from tests import support
 from tests.decoding import graphs
-from tests.support import assert_close, floats, padded_ids
+from tests.serving.batching import batching_of
+from tests.support import assert_close, assert_same_weights, padded_ids
 
 pytestmark = pytest.mark.tensorflow
 
@@ -30,110 +36,181 @@ with tf.compat.v1.Session(graph=tf.Graph()) as session:
     signature = loaded.signature_def["serving_default"]
     feed = {signature.inputs["text"].name: ["four two", "one"]}
     print(session.run(signature.outputs["text"].name, feed).tolist())
+loaded = tf.saved_model.load("1")
+print(loaded.signatures["n_best"](text=tf.constant(["two"]))["text"][0, 0].numpy())
 assert "keras_transformer" not in sys.modules
 """
 
 
-@pytest.fixture(scope="module")
-def exported(translator, tmp_path_factory):
-    return kt.ExportedModel(
-        kt.export(translator, tmp_path_factory.mktemp("m"), max_source_length=9)
-    )
+@pytest.fixture
+def copy(version, tmp_path):
+    return shutil.copytree(version, tmp_path / "1")
 
 
-def test_any_batch_and_length_is_answered_as_the_model_answers(exported, translator):
-    texts = [source for source, _ in support.number_pairs(45, seed=3)] + ["one two three four five"]
-    for batch in (texts, texts[:1], []):
-        outputs, own = exported(text=batch), [t[0] for t in translator.translate_n_best(batch)]
-        assert set(outputs) == {"text", "score", "truncated", "status"}
-        assert {value.shape for value in outputs.values()} == {(len(batch),)}
-        assert [text.decode() for text in outputs["text"]] == [t.text for t in own]
-        assert_close(outputs["score"], np.array([t.score for t in own]))
-        assert not outputs["status"].any()
+def replace_graph(folder, function):
+    """Keeps the card, the warm-up and the batching, around another `serving_default`."""
+    import tensorflow as tf
+
+    from keras_transformer.serving.warm_up import read_warm_up, write_warm_up
+
+    serve = tf.function(function, [tf.TensorSpec([None], tf.string)], autograph=False)
+    tf.saved_model.save(tf.Module(), str(folder), serve)
+    write_warm_up(folder, read_warm_up(folder)[:1])
 
 
-def test_a_bad_row_gets_a_status_and_leaves_the_others_alone(exported):
-    outputs = exported(text=["two one", " ", "three " * 5000, b"\xff one", "\0"])
-    assert outputs["status"][:4].tolist() == [0, 1, 2, 3]
-    assert outputs["text"][:2].tolist() == [b"zwei eins", b""]
-    assert np.isfinite(outputs["score"]).all()
-    assert_close(outputs["score"][0], exported(text=["two one"])["score"][0])
-
-
-def test_a_process_without_the_package_answers_through_a_session(exported):
-    assert not list(exported.path.glob("assets/*"))  # The vocabulary is in the graph.
-    foreign_ops, answers = support.python(
-        "-c", SESSION_ONLY, cwd=exported.path.parent
+@pytest.mark.slow
+def test_a_process_without_the_package_answers_through_both_of_pythons_loaders(version):
+    assert not list(version.glob("assets/*"))  # The vocabulary is in the graph.
+    foreign_ops, *answers = support.python(
+        "-c", SESSION_ONLY, cwd=version.parent
     ).stdout.splitlines()
     assert set(foreign_ops.split()) == TEXT_OPS
-    assert answers == "[b'vier zwei', b'eins']"
-    assert b"_XlaMustCompile" not in (exported.path / "saved_model.pb").read_bytes()
+    assert answers == ["[b'vier zwei', b'eins']", "b'zwei'"]
+    assert b"_XlaMustCompile" not in (version / "saved_model.pb").read_bytes()
 
 
-def test_weights_are_stored_once_and_without_the_optimizer(exported, translator):
-    stored = sum(path.stat().st_size for path in exported.path.glob("variables/*.data*"))
+def test_weights_are_stored_once_and_without_the_optimizer(version, translator):
+    stored = sum(path.stat().st_size for path in version.glob("variables/*.data*"))
     assert 1 <= stored / (4 * translator.count_params()) <= 1.1
+    with zipfile.ZipFile(version / "assets.extra" / "keras_model.zip") as archive:
+        assert not [name for name in archive.namelist() if name.endswith(".h5")]
 
 
-def test_the_card_records_the_decoding(exported):
-    card = json.loads((exported.path / "assets.extra" / "model_card.json").read_text())
-    assert (card["format_version"], card["decoding"]["beam_size"]) == (1, 4)
+def test_the_card_describes_the_export(version, translator):
+    card = json.loads((version / "assets.extra" / "model_card.json").read_text())
+    assert (card["format_version"], card["decoding"]["beam_size"], card["n_best"]) == (2, 4, 3)
+    assert card["about"] == {"licence": "CC0", "bleu": 99.5}
+    assert card["limits"]["source_tokens"] == 512
+    assert card["versions"]["tensorflow_text"].startswith("2.")
+    assert card["architecture"]["parameters"] == translator.count_params()
+    (decoder,) = [x for x in card["architecture"]["layers"] if x["class"] == "DecoderBlock"]
+    assert (decoder["count"], decoder["num_heads"], decoder["ff_dim"]) == (1, 2, 32)
 
 
-def test_versions_count_up_and_ids_are_served_without_a_tokenizer(tmp_path):
-    (tmp_path / "9").mkdir()
-    model, source = support.perturbed(support.small_model()), padded_ids([9, 2, 4])
-    options = {"top_p": 0.9, "seed": 3, "no_repeat_ngram_size": 2, "repetition_penalty": 1.2}
-    assert kt.export(model, tmp_path, **options) == tmp_path / "10"
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["10", "9"]
-    tokens = kt.ExportedModel(tmp_path)(source=source)["tokens"]
-    alone = model.generate(source[1:2], **options).tokens[0, 0]
-    np.testing.assert_array_equal(tokens[1, : len(alone)], alone)
+def test_the_warm_up_is_the_official_protos_and_every_tensor_has_a_batch(version):
+    import tensorflow as tf
+    from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
+    from tensorflow_serving.apis.prediction_log_pb2 import PredictionLog
+
+    saved = SavedModel.FromString((version / "saved_model.pb").read_bytes())
+    signatures = dict(saved.meta_graphs[0].signature_def)
+    del signatures["__saved_model_init_op"]
+    assert len(signatures) == 6 and list(signatures["serving_default"].inputs) == ["text"]
+    for record in tf.data.TFRecordDataset(str(version / "assets.extra/tf_serving_warmup_requests")):
+        request = PredictionLog.FromString(record.numpy()).predict_log.request
+        signature = signatures.pop(request.model_spec.signature_name)
+        dtypes = [{k: x.dtype for k, x in side.inputs.items()} for side in (request, signature)]
+        assert dtypes[0] == dtypes[1]
+        for tensor in (*signature.inputs.values(), *signature.outputs.values()):
+            assert tensor.tensor_shape.dim[0].size == -1
+        # The server joins the answers to the parts of a request that it has split.
+        assert all(d.size > 0 for x in signature.outputs.values() for d in x.tensor_shape.dim[1:])
+    assert not signatures
 
 
-def test_features_are_served(tmp_path):
-    model, frames = graphs.feature_model(), floats(3, 8, 3)
-    outputs = kt.ExportedModel(kt.export(model, tmp_path, beam_size=1))(source=frames)
-    np.testing.assert_array_equal(
-        outputs["tokens"], model.generate(frames, beam_size=1).tokens[:, 0]
+def test_the_batching_never_merges_more_than_the_limits_hold(version):
+    batching = batching_of(version)
+    limits = json.loads((version / "assets.extra" / "model_card.json").read_text())["limits"]
+    merged, tokens = (
+        batching.max_execution_batch_size.value,
+        limits["source_tokens"] + limits["output_tokens"],
     )
+    assert batching.enable_large_batch_splitting.value and batching.pad_variable_length_inputs
+    assert 4096 <= batching.max_batch_size.value <= merged * batching.max_enqueued_batches.value
+    assert merged * (tokens + tokens**2 // 128) <= limits["request_work"]
+    assert merged * limits["text_bytes"] <= limits["request_bytes"]
 
 
-def test_prompts_are_served_also_without_a_cache(tmp_path, tokenizer):
-    target, embed = support.id_inputs()[1], kt.TokenEmbedding(tokenizer.vocab_size, 8)
-    logits = embed(graphs.RunningSum()(embed(target)), reverse=True)
-    model, prompts = kt.Seq2Seq({"target": target}, logits, tokenizer=tokenizer), ["one two", ""]
-    with pytest.warns(kt.DecodingWarning):
-        exported = kt.ExportedModel(kt.export(model, tmp_path, beam_size=2, max_length=4))
-    assert exported.translate(prompts) == model.translate(prompts, beam_size=2, max_length=4)
+def test_it_loads_back_as_a_keras_model_and_trains(copy, translator):
+    (copy / "saved_model.pb").write_bytes(b"")  # Nothing of the graph is run, or even read.
+    model = kt.load_model(copy.parent)
+    assert_same_weights(model.get_weights(), translator.get_weights())
+    assert model.tokenizer.proto == translator.tokenizer.proto
+    model.compile("adam")
+    dataset = kt.make_dataset(support.number_pairs(20), model.tokenizer, 256)
+    assert model.fit(dataset, verbose=0).history["loss"][0] < 2  # Untrained, it would be near 6.
+    assert not np.array_equal(model.get_weights()[0], translator.get_weights()[0])
+
+
+@pytest.mark.parametrize(
+    ("part", "read"),
+    [
+        ("saved_model.pb", kt.ExportedModel),
+        ("variables/variables.data-00000-of-00001", kt.ExportedModel),
+        ("variables/variables.data-00000-of-00001", kt.load_model),
+        ("assets.extra/keras_model.zip", kt.load_model),
+        ("assets.extra/model_card.json", kt.ExportedModel),
+        ("assets.extra/tf_serving_warmup_requests", kt.verify_export),
+    ],
+)
+def test_a_file_that_was_cut_short_is_reported(copy, part, read):
+    (copy / part).write_bytes((copy / part).read_bytes()[:101])
+    with pytest.raises(kt.InputError, match=r"damaged|no readable"):
+        read(copy)
+
+
+def test_exports_at_once_get_different_numbers(tmp_path, monkeypatch):
+    import importlib
+
+    module = importlib.import_module("keras_transformer.serving.export")
+    monkeypatch.setattr(module, "versions", lambda base: [])  # All look before any has published.
+    staged = [tmp_path / f".partial-{at}" for at in range(8)]
+    for folder in staged:
+        folder.mkdir()
+        (folder / "saved_model.pb").write_text(folder.name)
+    with ThreadPoolExecutor(8) as pool:
+        published = list(pool.map(module._publish, staged))
+    assert sorted(int(folder.name) for folder in published) == list(range(1, 9))
+    assert [(p / "saved_model.pb").read_text() for p in published] == [s.name for s in staged]
 
 
 def test_an_export_that_answers_differently_is_not_published(tmp_path, monkeypatch):
-    from keras_transformer.serving.signatures import Server
-
-    answer = Server._answer
-    monkeypatch.setattr(
-        Server,
-        "_answer",
-        lambda self, found, status: answer(self, found._replace(scores=found.scores - 1), status),
-    )
+    monkeypatch.setattr("keras_transformer.serving.engine.finite", lambda scores: scores - 1)
     with pytest.raises(kt.ExportError, match="Nothing was published"):
-        kt.export(graphs.language_model(), tmp_path, beam_size=1, max_length=2)
+        kt.export(graphs.language_model(), tmp_path, signatures=[], beam_size=1, max_length=2)
     assert not list(tmp_path.iterdir())
 
 
-def test_a_graph_that_touches_files_is_not_loaded(exported, tmp_path):
+def test_a_graph_that_touches_files_is_not_loaded(copy, tmp_path):
     import tensorflow as tf
 
-    @tf.function(input_signature=[tf.TensorSpec([None], tf.string)])
     def serve(text):
         tf.io.write_file(str(tmp_path / "written"), "x")
         return {"text": text}
 
-    tf.saved_model.save(tf.Module(), str(tmp_path / "1"), serve)
-    shutil.copytree(exported.path / "assets.extra", tmp_path / "1" / "assets.extra")
-    with pytest.raises(kt.InputError, match="WriteFile"):
-        kt.ExportedModel(tmp_path)
+    replace_graph(copy, serve)
+    for load in (kt.ExportedModel, kt.verify_export):
+        with pytest.raises(kt.InputError, match="WriteFile"):
+            load(copy)
+
+
+@pytest.mark.slow
+def test_verify_times_every_signature(version, capsys):
+    assert main(["verify", str(version.parent), "--repeats", "1"]) == 0
+    _, _, *table, last = capsys.readouterr().out.splitlines()
+    assert len(table) == 6 and all(line.endswith(" ms") for line in table)
+    assert table[0].startswith("serving_default") and last.startswith("OK")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "fault", ["lacks these ops: OwnKernelsOp", "would fail", "shape", "finite"]
+)
+def test_verify_finds_what_would_fail_in_the_server(copy, fault):
+    import tensorflow as tf
+
+    def serve(text):
+        sizes = tf.cast(tf.strings.length(text), tf.float32)
+        if fault == "would fail":
+            return {"score": tf.strings.to_number(text)}
+        return {"score": tf.reduce_sum(sizes) if fault == "shape" else tf.math.log(sizes)}
+
+    replace_graph(copy, serve)
+    if "ops" in fault:  # A name of the same length keeps the file readable.
+        graph = copy / "saved_model.pb"
+        graph.write_bytes(graph.read_bytes().replace(b"StringLength", b"OwnKernelsOp"))
+    with pytest.raises(kt.ExportError, match=fault):
+        kt.verify_export(copy)
 
 
 def test_kerass_own_export_keeps_working(translator, tmp_path):
@@ -147,8 +224,18 @@ def test_kerass_own_export_keeps_working(translator, tmp_path):
 
 @pytest.mark.parametrize(
     ("path", "options", "words"),
-    [("s3://bucket/m", {}, "not a local path"), ("m", {"n_best": 2}, "one answer per row")],
+    [
+        ("s3://bucket/m", {}, "not a local path"),
+        ("m", {"n_best": 5}, "a beam at least as wide"),
+        ("m", {"signatures": ["best"]}, "`signatures` must be a list among"),
+        ("m", {"sampling": {"beam_size": 2}}, "`sampling` sets"),
+        ("m", {"about": {"score": float("nan")}}, "`about` must be"),
+    ],
 )
-def test_mistakes_are_refused_before_any_work(translator, path, options, words):
+def test_mistakes_are_refused_before_any_work(
+    translator, path, options, words, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
     with pytest.raises(kt.InputError, match=words):
         kt.export(translator, path, **options)
+    assert not list(tmp_path.iterdir())

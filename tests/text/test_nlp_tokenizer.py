@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import time
 
 import keras
 import pytest
@@ -103,6 +104,15 @@ def test_byte_pair_ids_are_keras_nlps_and_leave_its_cache_alone(nlp, wrapped):
     assert int(tokenizer.tokenizer.cache.id2value.size()) == empty
 
 
+def test_a_very_long_word_does_not_hold_up_byte_pairs(wrapped):
+    tokenizer, texts = wrapped["byte_pair"], ["the" * 20_000, *TEXTS * 200]
+    alone, start = tokenizer.encode(TEXTS), time.process_time()
+    rows = tokenizer.encode(texts)
+    assert time.process_time() - start < 60  # Merged whole, and with padding, it takes hours.
+    assert rows[1:] == alone * 200
+    assert tokenizer.decode(rows[:1]) == texts[:1] and len(rows[0]) < 20_500
+
+
 def test_byte_pairs_come_back_as_text(wrapped):
     tokenizer = wrapped["byte_pair"]
     assert tokenizer.decode([[0, *row] for row in tokenizer.encode(TEXTS[:3])]) == TEXTS[:3]
@@ -184,10 +194,11 @@ def test_a_dataset_is_framed_with_the_tokenizers_ids(wrapped):
 def test_an_export_answers_as_its_model_and_keeps_no_words(model, tmp_path):
     from keras_transformer.serving.graph_ops import reachable_ops
 
-    version = kt.export(model, tmp_path)
+    version = kt.export(model, tmp_path, signatures=[])
     assert kt.ExportedModel(version).translate([*TEXTS, " "]) == model.translate([*TEXTS, " "])
     assert not [op for op in reachable_ops(version) if "Mutable" in op or "Insert" in op]
     assert not list(version.glob("assets/*"))
+    assert kt.load_model(version).tokenizer.encode(TEXTS) == model.tokenizer.encode(TEXTS)
 
 
 @pytest.mark.parametrize("fault", [ModuleNotFoundError("no keras_hub"), AttributeError("a\nb")])

@@ -1,0 +1,37 @@
+"""Takes out of a saved graph what nothing needs to run it: a third of its size."""
+
+from pathlib import Path
+from typing import Any
+
+from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
+
+from keras_transformer.serving.layout import GRAPH
+
+__all__: list[str] = []
+
+
+def compact(folder: Path) -> None:
+    saved = SavedModel.FromString((folder / GRAPH).read_bytes())
+    for function in saved.meta_graphs[0].graph_def.library.function:
+        _shorten_names(function)
+        for node in function.node_def:
+            node.attr.pop("_output_shapes", None)  # Every loader infers them anew.
+    (folder / GRAPH).write_bytes(saved.SerializeToString(deterministic=True))
+    (folder / "fingerprint.pb").unlink(missing_ok=True)  # It is optional, and of the longer graph.
+
+
+def _shorten_names(function: Any) -> None:
+    """A node's name spells out all the layers around it, and each of its readers repeats that."""
+    short = {node.name: f"n.{number}" for number, node in enumerate(function.node_def)}
+
+    def renamed(tensor: str) -> str:
+        name = tensor.lstrip("^").partition(":")[0]
+        return tensor.replace(name, short.get(name, name), 1)
+
+    for node in function.node_def:
+        node.name, node.input[:] = short[node.name], [renamed(name) for name in node.input]
+        if "_class" in node.attr:  # It names the nodes whose device this one must share.
+            places = node.attr["_class"].list.s
+            places[:] = [b"loc:@" + renamed(place[5:].decode()).encode() for place in places]
+    for results in (function.ret, function.control_ret):
+        results.update({key: renamed(tensor) for key, tensor in results.items()})

@@ -1,0 +1,15 @@
+import pytest
+
+import keras_transformer as kt
+
+
+@pytest.fixture(scope="session")
+def version(translator, tmp_path_factory):
+    """An export with every signature. Tests must not change it."""
+    about = {"licence": "CC0", "bleu": 99.5}
+    return kt.export(translator, tmp_path_factory.mktemp("m"), n_best=3, about=about)
+
+
+@pytest.fixture(scope="session")
+def exported(version):
+    return kt.ExportedModel(version)

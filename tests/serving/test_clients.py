@@ -1,0 +1,146 @@
+"""The example clients, against stand-ins on the loopback, and against the server if it is here."""
+
+import http.server
+import io
+import json
+import runpy
+import shutil
+import socket
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests import support
+
+pytestmark = pytest.mark.tensorflow
+
+KIT = support.ROOT / "examples" / "serving"
+
+
+class StandIn:
+    """Answers in capitals as model "m", and not in time as "slow"."""
+
+    def __init__(self):
+        self.batches, self.released = [], threading.Event()
+
+    def predict(self, model, texts):
+        if model == "slow":
+            self.released.wait(30)
+        if model != "m":
+            return None
+        self.batches.append(texts)
+        return {"text": [x.upper() for x in texts], "status": [2 * (x == "long") for x in texts]}
+
+
+def rest_server(stand_in):
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_POST(self):
+            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            model = self.path.removeprefix("/v1/models/").removesuffix(":predict")
+            answer = {"error": "Servable not found"}
+            if found := stand_in.predict(model, body["instances"]):
+                rows = zip(*found.values(), strict=True)
+                answer = {"predictions": [dict(zip(found, row, strict=True)) for row in rows]}
+            if model != "slow":
+                self.send_response_only(200 if found else 404)
+                self.end_headers()
+                self.wfile.write(json.dumps(answer).encode())
+
+    server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+    threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+    return server.server_port, lambda: (server.shutdown(), server.server_close())
+
+
+def grpc_server(stand_in):
+    import grpc
+    import tensorflow as tf
+    from tensorflow_serving.apis import predict_pb2
+    from tensorflow_serving.apis import prediction_service_pb2_grpc as service
+
+    class Servicer(service.PredictionServiceServicer):
+        def Predict(self, request, context):
+            texts = [text.decode() for text in request.inputs["text"].string_val]
+            if not (found := stand_in.predict(request.model_spec.name, texts)):
+                context.abort(grpc.StatusCode.NOT_FOUND, "Servable not found")
+            outputs = {name: tf.make_tensor_proto(column) for name, column in found.items()}
+            return predict_pb2.PredictResponse(outputs=outputs)
+
+    server = grpc.server(ThreadPoolExecutor(2))
+    service.add_PredictionServiceServicer_to_server(Servicer(), server)
+    port = server.add_insecure_port("127.0.0.1:0")
+    server.start()
+    return port, lambda: server.stop(0).wait()
+
+
+@pytest.fixture
+def client(monkeypatch, capsys):
+    """Runs a client as a script, and gives its error, its output and its warnings."""
+    monkeypatch.syspath_prepend(KIT)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+
+    def run(kind, port, *arguments, lines=b"a\n"):
+        monkeypatch.setattr(sys, "argv", ["", *arguments, "--server", f"127.0.0.1:{port}"])
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(lines)))
+        try:
+            runpy.run_path(KIT / f"{kind}_client.py", run_name="__main__")
+        except SystemExit as exit:
+            return exit.code, *capsys.readouterr()
+        return None, *capsys.readouterr()
+
+    return run
+
+
+@pytest.mark.parametrize(("kind", "start"), [("rest", rest_server), ("grpc", grpc_server)])
+def test_a_client_batches_times_out_and_shows_errors(client, kind, start):
+    stand_in = StandIn()
+    port, stop = start(stand_in)
+    try:
+        lines = "\ufeffa\r\n\nlong\nü".encode()
+        error, out, err = client(kind, port, "m", "--batch-size", "2", lines=lines)
+        assert (error, out) == (None, "A\n\nLONG\nÜ\n") and "line 3: it was too long" in err
+        assert stand_in.batches == [["a", ""], ["long", "ü"]]
+        assert client(kind, port, "other")[0].endswith(": Servable not found")
+        late = client(kind, port, "slow", "--timeout", "0.2")[0]
+        assert "timed out" in late or "DEADLINE_EXCEEDED" in late
+    finally:
+        stand_in.released.set()
+        stop()
+
+
+def free_ports(count):
+    sockets = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
+    ports = [one.getsockname()[1] for one in sockets]
+    for one in sockets:
+        one.close()
+    return ports
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(
+    not shutil.which("tensorflow_model_server"), reason="no tensorflow_model_server on PATH"
+)
+def test_both_clients_translate_through_the_real_server(client, version, exported):
+    ports = dict(zip(("grpc", "rest"), free_ports(2), strict=True))
+    flags = [f"--port={ports['grpc']}", f"--rest_api_port={ports['rest']}", "--model_name=m"]
+    flags += ["--enable_batching=true", "--enable_per_model_batching_parameters=true"]
+    command = ["tensorflow_model_server", *flags, f"--model_base_path={version.parent}"]
+    texts = ["", *(source for source, _ in support.number_pairs(99))]  # The server splits these.
+    lines, expected = (
+        "".join(f"{x}\n" for x in side) for side in (texts, exported.translate(texts))
+    )
+    with subprocess.Popen(command) as server:
+        try:
+            deadline = time.monotonic() + 120
+            while client("rest", ports["rest"], "m")[0]:
+                assert server.poll() is None and time.monotonic() < deadline
+                time.sleep(0.5)
+            for kind, port in ports.items():
+                done = client(kind, port, "m", "--batch-size", "100", lines=lines.encode())
+                assert done[:2] == (None, expected)
+                assert "not found" in client(kind, port, "other")[0].lower()
+        finally:
+            server.kill()

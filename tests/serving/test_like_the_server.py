@@ -1,0 +1,157 @@
+"""As near to TF Serving as can be run without its binary."""
+
+import importlib.util
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import keras_transformer as kt
+from tests import support
+
+pytestmark = [pytest.mark.slow, pytest.mark.tensorflow]
+
+SESSION = support.ROOT / "keras_transformer" / "serving" / "session.py"
+
+WHICH_TENSORFLOW = """
+import ctypes, runpy, sys
+api = runpy.run_path(sys.argv[1])["_api"]()
+api.TF_Version.restype = ctypes.c_char_p
+print(api.TF_Version().decode())
+"""
+
+HUGE_REQUESTS = """
+import collections, json, re, sys, time
+sys.argv[0] = "keras-transformer"  # The package then imports only what is used.
+from keras_transformer.serving.exported import ExportedModel
+
+def peak():
+    return int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) / 1024
+
+exported = ExportedModel(sys.argv[1], ["serving_default"])
+exported(text=["one"])
+ordinary = ["one two three four five " * 4] * 4096
+for texts in (["three " * 2**23], ordinary, ["one two"] * 10**6):
+    before, start = peak(), time.process_time()
+    statuses = collections.Counter(exported(text=texts)["status"].tolist())
+    print(json.dumps([statuses, time.process_time() - start, peak() - before]))
+"""
+
+KILLED_EXPORT = """
+import os, signal, sys
+import keras_transformer as kt
+from keras_transformer.serving import export
+from tests.decoding import graphs
+
+export._check = lambda *_: os.kill(os.getpid(), signal.SIGKILL)  # All is written by then.
+kt.export(graphs.language_model(), sys.argv[1], signatures=[], beam_size=1)
+"""
+
+
+def package(name):
+    return Path(importlib.util.find_spec(name).origin).parent
+
+
+@pytest.fixture(scope="module")
+def loader(tmp_path_factory):
+    """Runs `loader.cc`, built against the C++ libraries in TensorFlow's wheel."""
+    if sys.platform != "linux" or not shutil.which("g++"):
+        pytest.skip("needs Linux and g++")
+    program, wheel = tmp_path_factory.mktemp("loader") / "loader", package("tensorflow")
+    libraries = [f"-l:libtensorflow_{name}.so.2" for name in ("cc", "framework")]
+    flags = [
+        "-std=c++17",
+        "-w",
+        "-DNDEBUG",
+        f"-I{wheel}/include",
+        f"-L{wheel}",
+        f"-Wl,-rpath,{wheel}",
+    ]
+    source = Path(__file__).with_name("loader.cc")
+    subprocess.run(["g++", *flags, source, *libraries, "-ldl", "-o", program], check=True)
+    ops = package("tensorflow_text") / "python" / "ops" / "_sentencepiece_tokenizer.so"
+    return lambda folder, lines: subprocess.run(
+        [program, folder, ops], input=lines, capture_output=True
+    )
+
+
+def test_the_servers_loader_answers_without_python_or_xla(loader, version, translator):
+    done = loader(version, b"four two\n\n\xff\none\0five\n")
+    assert done.returncode == 0, done.stderr
+    statuses, scores, texts = zip(
+        *(x.split("\t") for x in done.stdout.decode().splitlines()), strict=True
+    )
+    assert statuses == ("0", "1", "3", "4")
+    assert (texts[0], texts[1], texts[3]) == ("vier zwei", "", "eins fünf")
+    own = translator.translate_n_best(["four two"])[0][0].score
+    assert float(scores[0]) == pytest.approx(own, abs=1e-4)
+
+
+def test_that_loader_does_refuse_xla(loader, tmp_path):
+    import tensorflow as tf
+
+    compiled = tf.function(tf.square, jit_compile=True)
+
+    @tf.function(input_signature=[tf.TensorSpec([None], tf.string)], autograph=False)
+    def serve(text):
+        sizes = tf.strings.length(text)
+        return {"text": text, "status": compiled(sizes), "score": tf.cast(sizes, tf.float32)}
+
+    tf.saved_model.save(tf.Module(), str(tmp_path), serve)
+    assert b"XLA compilation disabled" in loader(tmp_path, b"one\n").stderr
+
+
+@pytest.mark.skipif("OLD_TENSORFLOW" not in os.environ, reason="`make test-slow` installs it")
+def test_every_signature_answers_alike_on_tensorflow_2_20(version, exported, monkeypatch):
+    from keras_transformer.serving.warm_up import read_warm_up
+
+    monkeypatch.setenv("PYTHONPATH", os.environ["OLD_TENSORFLOW"])
+    assert list(Path(os.environ["OLD_TENSORFLOW"]).glob("tensorflow_text-2.20.*"))
+    assert support.python("-c", WHICH_TENSORFLOW, SESSION).stdout.startswith("2.20.")
+    old = kt.verify_export(version, repeats=1).outputs
+    assert len(old) == 6
+    for signature, inputs in read_warm_up(version):
+        for name, array in exported(signature, **inputs).items():
+            same = support.assert_close if name == "score" else np.testing.assert_array_equal
+            same(old[signature][name], array)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_huge_row_and_a_huge_batch_take_bounded_time_and_memory(version):
+    lines = support.python("-c", HUGE_REQUESTS, version).stdout.splitlines()
+    print(*lines, sep="\n")
+    statuses, seconds, megabytes = zip(*map(json.loads, lines), strict=True)
+    assert statuses == ({"2": 1}, {"0": 4096}, {"0": 8192, "6": 10**6 - 8192})
+    assert max(seconds) < 120 and max(megabytes) < 1000
+
+
+def test_translating_from_an_export_imports_neither_keras_nor_tensorflow(version):
+    command = ("-X", "importtime", "-m", "keras_transformer", "translate", version)
+    done = support.python(*command, input="five two\n")
+    imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
+    assert done.stdout == "fünf zwei\n" and "numpy" in imported
+    assert not imported & {"tensorflow", "keras"}
+
+
+def test_a_killed_export_leaves_nothing_that_the_server_would_load(tmp_path):
+    done = subprocess.run(
+        [sys.executable, "-c", KILLED_EXPORT, tmp_path], env=support.environment()
+    )
+    assert done.returncode == -signal.SIGKILL
+    (left,) = tmp_path.iterdir()
+    assert (left / "saved_model.pb").exists() and left.name.startswith(".partial-")
+    with pytest.raises(kt.InputError, match="no export"):
+        kt.ExportedModel(tmp_path)
+
+
+def test_eight_threads_get_the_serial_answers(version, tmp_path):
+    (tmp_path / "en").write_text("\n".join(source for source, _ in support.number_pairs(20)))
+    soak = support.ROOT / "benchmarks" / "soak.py"
+    printed = support.python(soak, version, tmp_path / "en", "--minutes", 0.05).stdout
+    assert "0 failed" in printed and " 0 differed" in printed
