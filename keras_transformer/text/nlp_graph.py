@@ -1,6 +1,6 @@
 """A keras-nlp tokenizer as TensorFlow ops that TF Serving links, and that keep no state.
 
-Of keras-nlp's internals this relies on one: the byte-pair tokenizer's `cache` attribute.
+Of keras-nlp's internals this relies on the byte-pair tokenizer's cache and its merging step.
 """
 
 import functools
@@ -9,12 +9,14 @@ from typing import Any
 
 import tensorflow as tf
 
+from keras_transformer.text.byte_pairs import merged
+
 __all__: list[str] = []
 
 _TEXTS = tf.TensorSpec([None], tf.string)
 _IDS = tf.RaggedTensorSpec([None, None], tf.int32, ragged_rank=1)
 _RESOURCES = (tf.Module, tf.saved_model.experimental.TrackableResource)
-_TEXTS_PER_CALL = 256  # Byte-pair merging pads all the words of a call to the longest.
+_TEXTS_PER_CALL = 1024
 
 
 class KerasNLPGraph(tf.Module):
@@ -85,6 +87,7 @@ def _stateless(tokenizer: Any) -> Any:
     vars(twin).update(vars(tokenizer), sequence_length=None)
     if hasattr(tokenizer, "cache"):
         vars(twin).update(cache=_WordsOfOneCall(tokenizer.unsplittable_tokens or []))
+        vars(twin).update(_bpe_merge_tf=functools.partial(merged, twin))
     return twin
 
 
