@@ -141,9 +141,7 @@ def translate(ctranslate2, folder, texts):
 
 def test_the_folder_alone_translates_and_int8_is_smaller(ctranslate2, tokenizer, tmp_path):
     model = support.perturbed(kt.build_transformer(support.small_config(d_model=64), tokenizer))
-    model.decoding = kt.DecodingOptions(
-        **LIKE_THE_ENGINE, max_length=6, min_length=0, no_repeat_ngram_size=None
-    )
+    model.decoding = kt.DecodingOptions(**LIKE_THE_ENGINE, max_length=6, min_length=0)
     weights = model.get_weights()
     whole = kt.export_ctranslate2(model, tmp_path / "whole")
     small = kt.export_ctranslate2(model, tmp_path / "small", "int8")
@@ -208,6 +206,21 @@ def test_what_the_engine_lacks_is_refused_by_name(tmp_path, message):
     assert not list(tmp_path.iterdir())
 
 
+def test_mixed_precision_gives_the_float32_weights(tmp_path):
+    mixed = support.perturbed(support.small_model(dtype="mixed_bfloat16"))
+    plain = support.small_model()
+    plain.set_weights(mixed.get_weights())
+    one, other = (kt.export_ctranslate2(m, tmp_path / m.name) for m in (mixed, plain))
+    assert (one / "model.bin").read_bytes() == (other / "model.bin").read_bytes()
+
+
+def test_a_layer_that_keras_quantized_is_refused(tmp_path):
+    model = graph(head=dense(VOCAB))
+    model.get_layer("odd").quantize("int8")
+    with pytest.raises(kt.InputError, match="'odd'.*already quantized"):
+        kt.export_ctranslate2(model, tmp_path / "out")
+
+
 def test_a_model_without_a_source_is_refused(tmp_path):
     _, target = support.id_inputs()
     embed = kt.PositionalEmbedding(VOCAB, WIDTH)
@@ -239,6 +252,8 @@ def test_only_a_new_or_empty_folder_is_written(tmp_path):
 
 @pytest.mark.parametrize("quantization", ["int16", "float16", "int8_float16", "bfloat16"])
 def test_other_quantizations_load(ctranslate2, tmp_path, quantization):
+    if quantization == "bfloat16":
+        pytest.importorskip("torch")
     whole = kt.export_ctranslate2(model := graph(), tmp_path / "whole")
     small = kt.export_ctranslate2(model, tmp_path / "small", quantization)
     assert (small / "model.bin").stat().st_size < (whole / "model.bin").stat().st_size
