@@ -44,7 +44,8 @@ def card_text(model: Seq2Seq, plan: Plan, about: Mapping[str, Any] | None) -> st
 
 def _checked(about: Mapping[str, Any] | None) -> dict[str, Any]:
     try:
-        return json.loads(json.dumps({**(about or {})}, allow_nan=False, default=float))
+        text = json.dumps({**(about or {})}, allow_nan=False, ensure_ascii=False, default=float)
+        return json.loads(text.encode())
     except (TypeError, ValueError) as error:
         raise InputError(f"`about` must be a dict that JSON can hold: {error}.") from None
 

@@ -1,3 +1,5 @@
+import shutil
+
 import pytest
 
 import keras_transformer as kt
@@ -13,3 +15,8 @@ def version(translator, tmp_path_factory):
 @pytest.fixture(scope="session")
 def exported(version):
     return kt.ExportedModel(version)
+
+
+@pytest.fixture
+def copy(version, tmp_path):
+    return shutil.copytree(version, tmp_path / "1")

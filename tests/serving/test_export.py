@@ -1,7 +1,6 @@
 """What a version holds, how it is published, and how it is checked and loaded again."""
 
 import json
-import shutil
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,64 +8,12 @@ import numpy as np
 import pytest
 
 import keras_transformer as kt
-from keras_transformer.cli.main import main
 from tests import support
 from tests.decoding import graphs
-from tests.serving.batching import batching_of
+from tests.serving.files import batching_of, replace_graph
 from tests.support import assert_close, assert_same_weights, padded_ids
 
 pytestmark = pytest.mark.tensorflow
-
-# Everything else in an export must come from TensorFlow's own kernels.
-TEXT_OPS = {"SentencepieceOp", "SentencepieceTokenizeOp", "SentencepieceDetokenizeOp"}
-
-SESSION_ONLY = """
-import sys
-import tensorflow as tf
-from tensorflow.python.framework import op_def_registry
-from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
-
-saved = SavedModel.FromString(open("1/saved_model.pb", "rb").read())
-ops = {op.name for op in saved.meta_graphs[0].meta_info_def.stripped_op_list.op}
-print(*sorted(op for op in ops if not op_def_registry.get(op) or "Xla" in op or "PyFunc" in op))
-
-import tensorflow_text
-with tf.compat.v1.Session(graph=tf.Graph()) as session:
-    loaded = tf.compat.v1.saved_model.load(session, ["serve"], "1")
-    signature = loaded.signature_def["serving_default"]
-    feed = {signature.inputs["text"].name: ["four two", "one"]}
-    print(session.run(signature.outputs["text"].name, feed).tolist())
-loaded = tf.saved_model.load("1")
-print(loaded.signatures["n_best"](text=tf.constant(["two"]))["text"][0, 0].numpy())
-assert "keras_transformer" not in sys.modules
-"""
-
-
-@pytest.fixture
-def copy(version, tmp_path):
-    return shutil.copytree(version, tmp_path / "1")
-
-
-def replace_graph(folder, function):
-    """Keeps the card, the warm-up and the batching, around another `serving_default`."""
-    import tensorflow as tf
-
-    from keras_transformer.serving.warm_up import read_warm_up, write_warm_up
-
-    serve = tf.function(function, [tf.TensorSpec([None], tf.string)], autograph=False)
-    tf.saved_model.save(tf.Module(), str(folder), serve)
-    write_warm_up(folder, read_warm_up(folder)[:1])
-
-
-@pytest.mark.slow
-def test_a_process_without_the_package_answers_through_both_of_pythons_loaders(version):
-    assert not list(version.glob("assets/*"))  # The vocabulary is in the graph.
-    foreign_ops, *answers = support.python(
-        "-c", SESSION_ONLY, cwd=version.parent
-    ).stdout.splitlines()
-    assert set(foreign_ops.split()) == TEXT_OPS
-    assert answers == ["[b'vier zwei', b'eins']", "b'zwei'"]
-    assert b"_XlaMustCompile" not in (version / "saved_model.pb").read_bytes()
 
 
 def test_weights_are_stored_once_and_without_the_optimizer(version, translator):
@@ -182,35 +129,6 @@ def test_a_graph_that_touches_files_is_not_loaded(copy, tmp_path):
     for load in (kt.ExportedModel, kt.verify_export):
         with pytest.raises(kt.InputError, match="WriteFile"):
             load(copy)
-
-
-@pytest.mark.slow
-def test_verify_times_every_signature(version, capsys):
-    assert main(["verify", str(version.parent), "--repeats", "1"]) == 0
-    _, _, *table, last = capsys.readouterr().out.splitlines()
-    assert len(table) == 6 and all(line.endswith(" ms") for line in table)
-    assert table[0].startswith("serving_default") and last.startswith("OK")
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    "fault", ["lacks these ops: OwnKernelsOp", "would fail", "shape", "finite"]
-)
-def test_verify_finds_what_would_fail_in_the_server(copy, fault):
-    import tensorflow as tf
-
-    def serve(text):
-        sizes = tf.cast(tf.strings.length(text), tf.float32)
-        if fault == "would fail":
-            return {"score": tf.strings.to_number(text)}
-        return {"score": tf.reduce_sum(sizes) if fault == "shape" else tf.math.log(sizes)}
-
-    replace_graph(copy, serve)
-    if "ops" in fault:  # A name of the same length keeps the file readable.
-        graph = copy / "saved_model.pb"
-        graph.write_bytes(graph.read_bytes().replace(b"StringLength", b"OwnKernelsOp"))
-    with pytest.raises(kt.ExportError, match=fault):
-        kt.verify_export(copy)
 
 
 def test_kerass_own_export_keeps_working(translator, tmp_path):

@@ -8,7 +8,7 @@ import keras_transformer as kt
 from keras_transformer import Status
 from tests import support
 from tests.decoding import graphs
-from tests.serving.batching import batching_of
+from tests.serving.files import batching_of
 from tests.support import assert_close, floats, padded_ids
 
 pytestmark = pytest.mark.tensorflow
@@ -33,10 +33,11 @@ def test_versions_count_up_and_ids_are_served_without_a_tokenizer(tmp_path):
 
 
 @pytest.mark.slow
-def test_features_are_served_by_every_signature(tmp_path):
+def test_features_are_searched_and_scored(tmp_path):
     model, frames = graphs.feature_model(explicit_mask=True), floats(4, 8, 3)
     source = {"source": frames, "source_mask": np.arange(8) < np.array([[8], [5], [8], [8]])}
-    exported, good = kt.ExportedModel(kt.export(model, tmp_path)), slice(0, 2)
+    version = kt.export(model, tmp_path, signatures=["score", "with_options"])
+    exported, good = kt.ExportedModel(version), slice(0, 2)
     frames[2, 1, 1], frames[3] = np.nan, 3e38
     outputs, alone = exported(**source), {name: array[good] for name, array in source.items()}
     assert outputs["status"].tolist() == [0, 0, Status.BAD_INPUT, Status.NO_ANSWER]
