@@ -30,7 +30,7 @@ _WEIGHTS, _INDEX, _CONFIG = "model.weights.h5", "weights.json", "config.json"
 def write_blueprint(model: keras.Model, export: Path) -> list[np.ndarray]:
     """The export must save the model's weights, and then the arrays that this returns."""
     with tempfile.TemporaryDirectory(dir=export) as name:
-        folder = Path(name)
+        folder = Path(name).resolve()  # Given a relative one, Keras silently loses the assets.
         model.save(folder, zipped=False)
         index, others = _index(folder / _WEIGHTS, model)
         (folder / _WEIGHTS).unlink()

@@ -189,7 +189,7 @@ def _tensor(array: np.ndarray) -> Iterator[int]:
         api.TF_DeleteTensor(tensor)
 
 
-def _array(tensor: int) -> np.ndarray:
+def _array(tensor: int | None) -> np.ndarray:
     api = _api()
     shape = [api.TF_Dim(tensor, axis) for axis in range(api.TF_NumDims(tensor))]
     array = np.empty(shape, DTYPES[api.TF_TensorType(tensor)])
@@ -202,7 +202,7 @@ def _array(tensor: int) -> np.ndarray:
     return array
 
 
-def _strings(tensor: int, count: int) -> range:
+def _strings(tensor: int | None, count: int) -> range:
     """The addresses of a tensor's first `count` strings."""
     start = _api().TF_TensorData(tensor) or 0
     return range(start, start + count * _STRING_SIZE, _STRING_SIZE)

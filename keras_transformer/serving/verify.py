@@ -65,7 +65,7 @@ def verify_export(path: str | Path, repeats: int = 5) -> Verification:
     requests = _requests(folder, signatures)
     runs = [(signatures[n].feeds(x), list(signatures[n].outputs.values())) for n, x in requests]
     result = _replay(folder, ops, runs * (1 + repeats))
-    first, later, outputs = {}, {}, {}
+    first, later, outputs = dict[str, float](), dict[str, float](), dict[str, Outputs]()
     for at, request in enumerate(requests):
         (arrays, seconds), *again = result["runs"][at :: len(requests)]
         name = request.signature
@@ -89,7 +89,8 @@ def _replay(folder: Path, ops: list[str], runs: list[Any]) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as name:
         job, answer = Path(name, "job"), Path(name, "answer")
         job.write_bytes(pickle.dumps({"folder": str(folder), "ops": ops, "runs": runs}))
-        command = [sys.executable, "-P", Path(__file__).with_name("replay.py"), job, answer]
+        script = Path(__file__).with_name("replay.py")
+        command = [sys.executable, "-P", str(script), str(job), str(answer)]
         done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True)
         if done.returncode:
             words = cause(done.stderr.decode(errors="replace")[-300:])

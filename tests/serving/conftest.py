@@ -1,3 +1,4 @@
+import contextlib
 import shutil
 
 import pytest
@@ -9,7 +10,8 @@ import keras_transformer as kt
 def version(translator, tmp_path_factory):
     """An export with every signature. Tests must not change it."""
     about = {"licence": "CC0", "bleu": 99.5}
-    return kt.export(translator, tmp_path_factory.mktemp("m"), n_best=3, about=about)
+    with contextlib.chdir(tmp_path_factory.mktemp("export")):  # Users give relative paths.
+        return kt.export(translator, "m", n_best=3, about=about).resolve()
 
 
 @pytest.fixture(scope="session")
