@@ -23,6 +23,7 @@ _RECIPE: dict[str, tuple[type, str, str]] = {
     **_VOCABULARY,
     "batch_tokens": (int, "N", "tokens in a batch, over all devices"),
     "accumulation": (int, "N", "batches added up for each update"),
+    "algorithm": (str, "NAME", "adam or muon"),
     "learning_rate": (float, "X", "the peak rate"),
     "warmup_steps": (int, "N", "updates to reach it"),
     "schedule": (str, "NAME", "cosine or inverse_sqrt"),

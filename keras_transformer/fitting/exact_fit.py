@@ -97,6 +97,13 @@ class ExactFit(_Model):
             items = ops.transpose(ops.transpose(items) * ops.transpose(factor))
         return ops.sum(items)
 
+    def _shorter_step(self) -> Any:
+        """A function from a batch to its gradients and items, if there is a faster one."""
+        return None
+
+    def _build_loss_and_metrics(self) -> None:
+        """Where the output's shape is known, this spares Keras a trace of the whole model."""
+
     if _ON_TENSORFLOW:
 
         def _replicas(self) -> "Replicas":
@@ -136,5 +143,6 @@ class ExactFit(_Model):
                 _, _, batches = next(iter(iterator))
                 data_batch = replicas.first_local(next(batches, None))
             with self.distribute_strategy.scope():
+                self._build_loss_and_metrics()
                 self._symbolic_build(data_batch=data_batch)
             replicas.built = True

@@ -1,11 +1,13 @@
 """The TensorFlow training, test and prediction steps behind `ExactFit`."""
 
+import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
 import tensorflow as tf
 
+from keras_transformer.backend import kernels
 from keras_transformer.errors import InputError
 from keras_transformer.fitting.updates import Updates
 
@@ -34,11 +36,16 @@ class Replicas:
     def train_step(self, data: Any) -> Logs:
         model = self._model
         x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
-        with tf.GradientTape() as tape:
-            y_pred = model(x, training=True)
-            loss, items = self._share_of_loss(x, y, y_pred, sample_weight, training=True)
-            scaled = model.optimizer.scale_loss(loss)
         updates = self._updates or Updates(model)
+        tuned = not model.jit_compile and not _has_accelerator()
+        with kernels.training_on_cpu() if tuned else contextlib.nullcontext():
+            if tuned and self._count == 1 and (shortcut := model._shorter_step()):
+                updates.add(*shortcut(x, y, sample_weight))
+                return model.get_metrics_result()
+            with tf.GradientTape() as tape:
+                y_pred = model(x, training=True)
+                loss, items = self._share_of_loss(x, y, y_pred, sample_weight, training=True)
+                scaled = model.optimizer.scale_loss(loss)
         updates.add(tape.gradient(scaled, model.trainable_weights), items)
         return model.compute_metrics(x, y, y_pred, sample_weight)
 
@@ -155,6 +162,10 @@ class _Traces:
         )
         self._by_spec.append((spec, traced))
         return traced(data)
+
+
+def _has_accelerator() -> bool:
+    return any(device.device_type != "CPU" for device in tf.config.get_visible_devices())
 
 
 def _times(value: tf.Tensor, share: Any) -> tf.Tensor:

@@ -9,21 +9,24 @@ from keras import ops
 
 from keras_transformer.backend.tensors import NAME, Tensor
 from keras_transformer.fitting.exact_fit import ExactFit
-from keras_transformer.fitting.loss import per_token
+from keras_transformer.fitting.loss import SequenceLoss, per_token
 from keras_transformer.fitting.metrics import Perplexity, TokenAccuracy
 
 __all__: list[str] = []
+
+_MEAN = "mean_with_sample_weight"
 
 
 @dataclasses.dataclass(frozen=True)
 class _Untracked:
     """Keras lets a built model gain no metric."""
 
-    metric: keras.Metric
+    metrics: tuple[keras.Metric, ...]
 
 
 class TokenFit(ExactFit):
     _loss_by_token: _Untracked | None = None
+    _only_our_metrics: _Untracked | None = None
 
     @property
     def pad_id(self) -> int:
@@ -48,7 +51,10 @@ class TokenFit(ExactFit):
             arguments["optimizer"] = self._with_loss_scaling(optimizer)
         super().compile(**arguments, weighted_metrics=metrics or None)
         if NAME != "tensorflow":  # There, Keras's steps log a loss that is weighted by rows.
-            self._loss_by_token = _Untracked(keras.metrics.Mean(name="loss"))
+            self._loss_by_token = _Untracked((keras.metrics.Mean(name="loss"),))
+        ours = all(type(metric) in (TokenAccuracy, Perplexity) for metric in metrics)
+        plain = ours and arguments.get("loss_weights") is None
+        self._only_our_metrics = _Untracked(tuple(metrics)) if plain else None
 
     def _with_loss_scaling(self, optimizer: Any) -> Any:
         """Keras looks only at the model's own policy, which a loaded model does not keep."""
@@ -61,6 +67,27 @@ class TokenFit(ExactFit):
     def _loss_items(self, y: Any, y_pred: Any, sample_weight: Any) -> Tensor:
         return ops.sum(self.loss._weights(y, sample_weight))
 
+    def _tied_trunk(self) -> Any:
+        raise NotImplementedError
+
+    def _shorter_step(self) -> Any:
+        """Only where nobody asks to see the logits."""
+        from keras_transformer.fitting.tied_step import TiedStep
+
+        hooks = ("call", "compute_loss", "compute_metrics")
+        owners = {getattr(self, name).__module__.partition(".")[0] for name in hooks}
+        our_loss = type(self.loss) is SequenceLoss and self.loss.reduction == _MEAN
+        if not (our_loss and self._only_our_metrics and owners <= {"keras", "keras_transformer"}):
+            return None
+        parts = self._tied_trunk()
+        return parts and TiedStep(self, parts[0], parts[1], self._only_our_metrics.metrics)
+
+    def _build_loss_and_metrics(self) -> None:
+        logits = self.outputs[0]
+        for part in (self._compile_loss, self._compile_metrics):
+            if self._only_our_metrics and part is not None and not part.built:
+                part.build(keras.KerasTensor(logits.shape[:2], "int32"), logits)
+
     def compute_loss(
         self,
         x: Any = None,
@@ -71,7 +98,7 @@ class TokenFit(ExactFit):
     ) -> Tensor:
         loss = super().compute_loss(x, y, y_pred, sample_weight, training)
         if self._loss_by_token is not None:
-            self._loss_by_token.metric.update_state(
+            self._loss_by_token.metrics[0].update_state(
                 loss, self._loss_items(y, y_pred, sample_weight)
             )
         return loss
@@ -83,4 +110,4 @@ class TokenFit(ExactFit):
     @property
     def metrics(self) -> list[keras.Metric]:
         metrics = super().metrics
-        return [self._loss_by_token.metric, *metrics[1:]] if self._loss_by_token else metrics
+        return [*self._loss_by_token.metrics, *metrics[1:]] if self._loss_by_token else metrics

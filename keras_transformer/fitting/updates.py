@@ -6,6 +6,7 @@ import keras
 import tensorflow as tf
 
 from keras_transformer.fitting.callbacks import inner_optimizer
+from keras_transformer.fitting.fused_updates import fuse
 
 __all__: list[str] = []
 
@@ -18,6 +19,7 @@ class Updates:
         self._strategy = model.distribute_strategy
         self._batches = getattr(inner_optimizer(model.optimizer), "_batches_per_update", 1)
         self._pending = 0
+        fuse(inner_optimizer(model.optimizer))
         if self._batches > 1:
             with self._strategy.scope():
                 self._sums = [_per_replica(weight.shape) for weight in model.trainable_weights]

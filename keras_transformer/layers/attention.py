@@ -9,6 +9,7 @@ from keras_transformer.backend.tensors import Shape, Tensor
 from keras_transformer.errors import InputError
 from keras_transformer.layers import masks
 from keras_transformer.layers.base import (
+    Dropout,
     built_dense,
     check_positive,
     check_rates,
@@ -86,7 +87,7 @@ class MultiHeadAttention(keras.Layer):
         self.rotary_base = rotary_base
         self.scale = scale
         self.fused = fused
-        self.dropout = keras.layers.Dropout(dropout, **inherited(self, "dropout"))
+        self.dropout = Dropout(dropout, **inherited(self, "dropout"))
         self.supports_masking = True
 
     def build(self, query_shape: Shape, value_shape: Shape, key_shape: Shape | None = None) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 import keras
 from keras import ops
 
+from keras_transformer.backend import kernels
 from keras_transformer.backend.tensors import Shape, Tensor
 from keras_transformer.errors import InputError
 
@@ -18,6 +19,14 @@ register = keras.saving.register_keras_serializable("keras_transformer")
 def inherited(parent: keras.Layer, name: str) -> dict[str, Any]:
     """Arguments for a child layer, which would otherwise take the global policy and train."""
     return {"name": name, "dtype": parent.dtype_policy, "trainable": parent.trainable}
+
+
+class Dropout(keras.layers.Dropout):
+    """Keras's, through the seam for fast paths. It is only ever a child, so it is never saved."""
+
+    def call(self, inputs: Tensor, training: bool | None = False) -> Tensor:
+        drops = training and self.rate > 0
+        return kernels.dropout(inputs, self.rate, self.seed_generator) if drops else inputs
 
 
 def built_dense(parent: keras.Layer, name: str, inputs: int, units: int, **options: Any) -> Any:

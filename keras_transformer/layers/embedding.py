@@ -9,6 +9,7 @@ from keras import ops
 from keras_transformer.backend.tensors import Shape, Tensor, concrete_values, is_float
 from keras_transformer.errors import InputError
 from keras_transformer.layers.base import (
+    Dropout,
     check_positive,
     check_rates,
     inherited,
@@ -164,7 +165,7 @@ class PositionalEmbedding(TokenEmbedding):
         check_rates(dropout=dropout)
         self.max_length = max_length
         self.positions = PositionEncoding(positions, max_length, **inherited(self, "positions"))
-        self.dropout = keras.layers.Dropout(dropout, **inherited(self, "dropout"))
+        self.dropout = Dropout(dropout, **inherited(self, "dropout"))
 
     def build(self, inputs_shape: Shape | None = None) -> None:
         super().build(inputs_shape)

@@ -8,6 +8,7 @@ import keras
 from keras_transformer.backend.tensors import Shape, Tensor
 from keras_transformer.errors import InputError
 from keras_transformer.layers.base import (
+    Dropout,
     built_dense,
     check_positive,
     check_rates,
@@ -80,7 +81,7 @@ class FeedForward(keras.Layer):
         self.activation = deserialize_activation(activation)
         self.use_bias = use_bias
         self._activate, self._gated = resolve_activation(self.activation)
-        self.dropout = keras.layers.Dropout(dropout, **inherited(self, "dropout"))
+        self.dropout = Dropout(dropout, **inherited(self, "dropout"))
         self.supports_masking = True
 
     def build(self, inputs_shape: Shape) -> None:

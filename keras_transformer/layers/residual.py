@@ -5,8 +5,9 @@ from typing import Any
 import keras
 from keras import ops
 
+from keras_transformer.backend import kernels
 from keras_transformer.backend.tensors import Shape, Tensor
-from keras_transformer.layers.base import inherited, register
+from keras_transformer.layers.base import Dropout, inherited, register
 
 __all__ = ["RMSNormalization"]
 
@@ -57,15 +58,21 @@ class Residual(keras.Layer):
         super().__init__(**kwargs)
         self.norm = norm
         self.norm_first = norm_first
-        self.dropout = keras.layers.Dropout(dropout, **inherited(self, "dropout"))
+        self.dropout = Dropout(dropout, **inherited(self, "dropout"))
         self.supports_masking = True
 
     def build(self, inputs_shape: Shape) -> None:
         self.norm.build(inputs_shape)
 
     def enter(self, inputs: Tensor) -> Tensor:
-        return self.norm(inputs) if self.norm_first else inputs
+        return self._normalize(inputs) if self.norm_first else inputs
 
     def call(self, inputs: Tensor, update: Tensor, training: bool | None = None) -> Tensor:
         total = inputs + self.dropout(update, training=training)
-        return total if self.norm_first else self.norm(total)
+        return total if self.norm_first else self._normalize(total)
+
+    def _normalize(self, inputs: Tensor) -> Tensor:
+        norm = self.norm
+        if isinstance(norm, RMSNormalization):
+            return norm(inputs)
+        return kernels.layer_norm(inputs, norm.gamma, norm.beta, norm.epsilon)

@@ -15,6 +15,7 @@ from keras_transformer.errors import DataWarning
 from keras_transformer.fitting.token_fit import TokenFit
 from keras_transformer.layers.base import register
 from keras_transformer.model.translation import Translation, Translator
+from keras_transformer.model.trunk import tied_trunk
 from keras_transformer.model.wiring import check_assets, with_assets
 from keras_transformer.text.tokenizer import BaseTokenizer
 
@@ -118,6 +119,9 @@ class Seq2Seq(TokenFit, keras.Model):
         self._translator.generator.check_arrays(x, y, ignored_label)
         self._translator.generator.forget_verdict()
         return super().fit(x, y, *args, **kwargs)
+
+    def _tied_trunk(self) -> Any:
+        return tied_trunk(self, self._translator.generator.graph)
 
     def generate(self, source: Any, *, prefix: Any = None, **options: Any) -> Hypotheses:
         """Searches for, or samples, the target's ids.

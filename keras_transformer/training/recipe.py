@@ -1,6 +1,7 @@
 """How to train: everything about a run but the model's shape and the data."""
 
 import dataclasses
+import functools
 import math
 from typing import Any
 
@@ -43,11 +44,13 @@ class Recipe:
         max_length: Pairs with more tokens on either side are skipped and reported.
         batch_tokens: Tokens on either side of a batch, over all devices.
         accumulation: Batches added up for each step.
+        algorithm: `"adam"`, or `"muon"`, which orthogonalizes the update of each weight matrix and
+            leaves tables and vectors to Adam.
         learning_rate: The peak rate.
         warmup_steps: Steps to reach it.
         schedule: `"cosine"` anneals to zero as the budget ends; `"inverse_sqrt"` is the paper's.
         label_smoothing: See `SequenceLoss`.
-        weight_decay: Decoupled, as in AdamW.
+        weight_decay: Decoupled, as in AdamW. Muon decays only the matrices.
         clip_norm: The most that the whole gradient's norm may be.
         ema_momentum: Keeps a moving average of the weights, which is what is scored and saved.
         precision: `"float32"`, `"mixed_float16"` or `"mixed_bfloat16"`.
@@ -69,6 +72,7 @@ class Recipe:
     max_length: int = 256
     batch_tokens: int = 1536
     accumulation: int = 1
+    algorithm: str = "adam"
     learning_rate: float = 4e-3
     warmup_steps: int = 400
     schedule: str = "cosine"
@@ -94,6 +98,7 @@ class Recipe:
                 raise InputError(f"`{name}` must be above 0. Received: {value!r}")
         check_choice("vocab_kind", self.vocab_kind, KINDS)
         check_choice("source_vocab_kind", self.source_vocab_kind or self.vocab_kind, KINDS)
+        check_choice("algorithm", self.algorithm, ("adam", "muon"))
         check_choice("schedule", self.schedule, ("cosine", "inverse_sqrt"))
         check_choice("precision", self.precision, ("float32", "mixed_float16", "mixed_bfloat16"))
         check_choice("metric", self.metric, ("bleu", "chrf", "loss"))
@@ -122,13 +127,19 @@ class Recipe:
         return next(given, ("epochs", _DEFAULT_EPOCHS))
 
     def optimizer(self) -> keras.Optimizer:
-        """This recipe's Adam, for your own `fit`. Not knowing your budget, it does not anneal."""
-        return self._adam(WarmupSchedule(self.learning_rate, self.warmup_steps))
+        """This recipe's optimizer, for your own `fit`. Not knowing your budget, it does not anneal."""
+        return self._optimizer(WarmupSchedule(self.learning_rate, self.warmup_steps))
 
-    def _adam(self, learning_rate: Any) -> keras.Optimizer:
-        return keras.optimizers.Adam(
+    def _optimizer(self, learning_rate: Any) -> keras.Optimizer:
+        adam = functools.partial(keras.optimizers.Adam, beta_2=0.98)
+        muon = functools.partial(
+            keras.optimizers.Muon,
+            adam_beta_2=0.98,
+            adam_weight_decay=None,
+            exclude_layers=["table$"],  # Of positions.
+        )
+        return (muon if self.algorithm == "muon" else adam)(
             learning_rate,
-            beta_2=0.98,
             epsilon=1e-9,
             weight_decay=self.weight_decay,
             global_clipnorm=self.clip_norm,
@@ -140,7 +151,8 @@ class Recipe:
     def _rate(self, step: int, spent: float) -> float:
         """For the update after `step` others, with the share `spent` of the budget used."""
         if self.schedule == "inverse_sqrt":
-            return float(WarmupSchedule(self.learning_rate, self.warmup_steps)(step))
+            progress = (step + 1) / self.warmup_steps
+            return self.learning_rate * min(progress, progress**-0.5)
         warm = min(max((step + 1) / self.warmup_steps, spent / _MOST_WARMUP), 1.0)
         cooled = max(spent - _MOST_WARMUP, 0.0) / (1 - _MOST_WARMUP)
         return self.learning_rate * warm * (1 + math.cos(math.pi * min(cooled, 1.0))) / 2

@@ -190,7 +190,9 @@ class _Run:
                 model = preparation.copy_of(self.init, recipe.precision)
             else:
                 model = build_transformer(self.config, *tokenizers, dtype=recipe.precision)
-            model.compile(recipe._adam(recipe.learning_rate), SequenceLoss(recipe.label_smoothing))
+            model.compile(
+                recipe._optimizer(recipe.learning_rate), SequenceLoss(recipe.label_smoothing)
+            )
             model.optimizer.build(model.trainable_variables)
         return model
 
