@@ -31,6 +31,12 @@ def seeded():
 
 
 @pytest.fixture(scope="session")
+def mirrored():
+    """One for the process: on CPUs, a second would number its all-reduces as the first did."""
+    return tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+
+
+@pytest.fixture(scope="session")
 def tokenizer():
     return kt.Tokenizer.train([text for pair in support.number_pairs(300) for text in pair], 400)
 

@@ -16,10 +16,10 @@ INPUTS, WEIGHTS = teacher_forcing(SOURCE, LABELS), np.abs(floats(6))
 
 
 @pytest.fixture(scope="module")
-def strategies():
+def strategies(mirrored):
     import tensorflow as tf
 
-    return tf.distribute.get_strategy(), tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+    return tf.distribute.get_strategy(), mirrored
 
 
 def slim_model(dtype=None, dropout=0.0):
@@ -50,8 +50,9 @@ def trained(strategy, optimizer, batch_size, make=slim_model, data=(INPUTS, LABE
         lambda: keras.optimizers.SGD(1.0, global_clipnorm=0.1),
         lambda: keras.optimizers.SGD(1.0, clipvalue=0.01),
         lambda: keras.optimizers.AdamW(0.01, epsilon=1e-3, clipnorm=0.05, use_ema=True),
+        lambda: kt.Recipe(algorithm="muon", weight_decay=0.1, warmup_steps=1).optimizer(),
     ],
-    ids=["plain", "global norm", "value", "adamw"],
+    ids=["plain", "global norm", "value", "adamw", "muon"],
 )
 def test_updates_and_logs_on_lopsided_batches_equal_one_devices(strategies, optimizer):
     fit = {"sample_weight": WEIGHTS, "validation_data": (INPUTS, LABELS)}

@@ -224,16 +224,13 @@ def test_init_fine_tunes_in_half_precision_under_a_time_budget(finished, tmp_pat
 
 
 @pytest.mark.tensorflow
-def test_a_mirrored_run_with_a_character_source_resumes_exactly(tmp_path):
-    import tensorflow as tf
-
-    strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+def test_a_mirrored_run_with_a_character_source_resumes_exactly(tmp_path, mirrored):
     recipe = {"steps": 7, "source_vocab_kind": "char", "accumulation": 1, "ema_momentum": None}
-    runs.train(tmp_path, recipe=recipe, strategy=strategy)
+    runs.train(tmp_path, recipe=recipe, strategy=mirrored)
     model = kt.load_model(tmp_path)
     assert len(model.source_tokenizer.encode(["one"])[0]) == 4
     assert len(model.tokenizer.encode(["eins"])[0]) == 1
     (tmp_path / "checkpoints" / "step-000000007.npz").unlink()
     keras.utils.set_random_seed(5)
-    runs.train(tmp_path, recipe=recipe, strategy=strategy)
+    runs.train(tmp_path, recipe=recipe, strategy=mirrored)
     assert_same_weights(runs.weights(tmp_path), model.get_weights(), 1e-6)
