@@ -1,44 +1,55 @@
 """The seam for fast paths: small operations that have a second, tuned form on TensorFlow.
 
-Layers call these and know nothing of the choice. The tuned forms, in `tuned_kernels`, apply only
-inside `training_on_cpu()`, which our own training step enters. So their hand-written gradients
-never reach an export, XLA, or a user's second derivative.
+Each function here is the portable form. Inside `tuned(...)`, which only our own training step and
+search enter, a function of the same name in that module takes its place for float32 and integer
+tensors. So hand-written gradients never reach an export, XLA or a user's second derivative.
 """
 
 import contextlib
 import contextvars
-from collections.abc import Iterator
-from typing import Any
+import functools
+import importlib
+from collections.abc import Callable, Iterator
+from typing import Any, Literal
 
 import keras
 from keras import ops
 
-from keras_transformer.backend.tensors import Tensor
+from keras_transformer.backend.tensors import NAME, Tensor
 
 __all__: list[str] = []
 
-_tuned: contextvars.ContextVar[Any] = contextvars.ContextVar("tuned", default=None)
+_module: contextvars.ContextVar[Any] = contextvars.ContextVar("kernels", default=None)
 
 
 @contextlib.contextmanager
-def training_on_cpu() -> Iterator[None]:
-    from keras_transformer.backend import tuned_kernels
-
-    token = _tuned.set(tuned_kernels)
+def tuned(purpose: Literal["training", "search"] | None) -> Iterator[None]:
+    """With None, or on another backend than TensorFlow, the portable forms apply."""
+    applies = purpose and NAME == "tensorflow"
+    token = _module.set(applies and importlib.import_module(f"{__package__}.{purpose}_kernels"))
     try:
         yield
     finally:
-        _tuned.reset(token)
+        _module.reset(token)
 
 
-def _tuned_for(inputs: Tensor) -> Any:
-    return _tuned.get() if inputs.dtype == "float32" else None
+def is_tuned() -> bool:
+    return bool(_module.get())
 
 
+def _kernel(portable: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    @functools.wraps(portable)
+    def chosen(first: Tensor, *rest: Any) -> Tensor:
+        form = getattr(_module.get(), portable.__name__, portable)
+        is_half = keras.backend.standardize_dtype(first.dtype).endswith("float16")
+        return (portable if is_half or first.dtype == "float64" else form)(first, *rest)
+
+    return chosen
+
+
+@_kernel
 def layer_norm(inputs: Tensor, gamma: Tensor, beta: Tensor, epsilon: float) -> Tensor:
-    """Over the last axis. `beta` may be None."""
-    if tuned := _tuned_for(inputs):
-        return tuned.layer_norm(inputs, gamma, beta, epsilon)
+    """Over the last axis, in at least float32. `beta` may be None."""
     x = ops.cast(inputs, keras.backend.result_type(inputs.dtype, "float32"))
     centered = x - ops.mean(x, -1, keepdims=True)
     variance = ops.mean(centered * centered, -1, keepdims=True)
@@ -46,7 +57,51 @@ def layer_norm(inputs: Tensor, gamma: Tensor, beta: Tensor, epsilon: float) -> T
     return ops.cast(outputs if beta is None else outputs + ops.cast(beta, x.dtype), inputs.dtype)
 
 
+@_kernel
+def affine(rows: Tensor, kernel: Tensor, bias: Tensor) -> Tensor:
+    """`rows @ kernel + bias`. `bias` may be None."""
+    product = ops.matmul(rows, kernel)
+    return product if bias is None else product + bias
+
+
+@_kernel
+def softmax(scores: Tensor) -> Tensor:
+    """Over the last axis."""
+    return ops.softmax(scores)
+
+
+@_kernel
 def dropout(inputs: Tensor, rate: float, seeds: keras.random.SeedGenerator) -> Tensor:
-    if tuned := _tuned_for(inputs):
-        return tuned.dropout(inputs, rate, seeds.next())
     return keras.random.dropout(inputs, rate, seed=seeds)
+
+
+@_kernel
+def take(tensor: Tensor, rows: Tensor) -> Tensor:
+    """`tensor[rows]`, for rows that are not negative."""
+    return ops.take(tensor, rows, axis=0)
+
+
+@_kernel
+def pick(rows: Tensor, columns: Tensor) -> Tensor:
+    """`rows[i, columns[i, j]]`. `ops.take_along_axis` would first broadcast both, slowly."""
+    first = ops.arange(ops.shape(columns)[0], dtype="int32")[:, None] * ops.shape(rows)[1]
+    return ops.take(ops.reshape(rows, (-1,)), first + columns, axis=0)
+
+
+@_kernel
+def small_matmul(left: Tensor, right: Tensor, transposed: bool) -> Tensor:
+    """A batch of matrix products; with `transposed`, of `left` and each `right`'s transpose."""
+    return ops.matmul(left, ops.swapaxes(right, -2, -1) if transposed else right)
+
+
+@_kernel
+def tied_projection(table: Tensor) -> Callable[[Tensor], Tensor]:
+    """The function from `[rows, width]` to `[rows, vocab]` for a `[vocab, width]` table."""
+    transposed = ops.transpose(table)
+    return lambda vectors: ops.matmul(vectors, transposed)
+
+
+@_kernel
+def log_sum_exp(logits: Tensor, highest: Tensor) -> Tensor:
+    """Of each row of `[rows, vocab]`, given its highest entry."""
+    return highest + ops.log(ops.sum(ops.exp(logits - highest[:, None]), axis=1))

@@ -1,17 +1,19 @@
 """Decoding loops whose state gains one position a step.
 
 TensorFlow and PyTorch let that state grow, so a step costs what the length reached costs. JAX
-needs fixed shapes, so there it is allocated whole and filled in.
+and XLA need fixed shapes, so there it is allocated whole and filled in.
 """
 
 import contextlib
-from collections.abc import Callable, Sequence
+import contextvars
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import keras
 from keras import ops, tree
 
-from keras_transformer.backend.tensors import NAME, Tensor
+from keras_transformer.backend.tensors import NAME, Tensor, is_traced
 
 __all__: list[str] = []
 
@@ -19,16 +21,31 @@ State = TypeVar("State")
 
 FIXED_SHAPES = NAME == "jax"
 
+_for_xla = contextvars.ContextVar("for_xla", default=False)
+
+
+def fixed_shapes() -> bool:
+    return FIXED_SHAPES or _for_xla.get()
+
+
+@contextlib.contextmanager
+def tracing_for_xla() -> Iterator[None]:
+    token = _for_xla.set(True)
+    try:
+        yield
+    finally:
+        _for_xla.reset(token)
+
 
 def empty_history(shape: Sequence[Any], capacity: Any, dtype: str) -> Tensor:
     """A history with no positions yet. `shape` holds None on the time axis."""
-    length = capacity if FIXED_SHAPES else 0
+    length = capacity if fixed_shapes() else 0
     return ops.zeros([length if size is None else size for size in shape], dtype)
 
 
 def append(history: Tensor, new: Tensor, index: Tensor, axis: int) -> Tensor:
     """`history` with `new`, which has one position on `axis`, at position `index`."""
-    if not FIXED_SHAPES:
+    if not fixed_shapes():
         return ops.concatenate([history, new], axis)
     start = [index if dim == axis % len(new.shape) else 0 for dim in range(len(new.shape))]
     return ops.slice_update(history, start, new)
@@ -36,46 +53,36 @@ def append(history: Tensor, new: Tensor, index: Tensor, axis: int) -> Tensor:
 
 def slots(index: Tensor, capacity: Any) -> Tensor:
     """The positions on a history's time axis, once position `index` has been appended."""
-    return ops.arange(capacity if FIXED_SHAPES else index + 1, dtype="int32")
+    return ops.arange(capacity if fixed_shapes() else index + 1, dtype="int32")
 
 
 def while_loop(
-    keep_going: Callable[[State], Tensor], advance: Callable[[State], State], state: State
+    keep_going: Callable[[State], Tensor],
+    advance: Callable[[State], State],
+    state: State,
+    shrinks: bool = False,
 ) -> State:
-    """Advances a nested state, in which an axis that starts empty may grow."""
+    """Advances a nested state. An axis that starts empty may grow; the first, if it `shrinks`."""
     if NAME == "jax":
         import jax
 
         return jax.lax.while_loop(keep_going, advance, state)
-    if NAME == "tensorflow":
-        return _tensorflow_while_loop(keep_going, advance, state)
+    if NAME == "tensorflow" and any(map(is_traced, tree.flatten(state))):
+        from keras_transformer.backend.graph_loop import graph_loop
+
+        nested = functools.partial(tree.pack_sequence_as, state)
+        return nested(
+            graph_loop(
+                lambda flat: keep_going(nested(flat)),
+                lambda flat: tree.flatten(advance(nested(flat))),
+                tree.flatten(state),
+                shrinks,
+                _for_xla.get(),
+            )
+        )
     while keep_going(state):
         state = advance(state)
     return state
-
-
-def _tensorflow_while_loop(
-    keep_going: Callable[[State], Tensor], advance: Callable[[State], State], state: State
-) -> State:
-    import tensorflow as tf
-
-    def invariant(tensor: Tensor) -> Any:
-        return tf.TensorShape([size or None for size in tensor.shape])
-
-    def body(*flat: Tensor) -> list[Tensor]:
-        advanced = tree.flatten(advance(tree.pack_sequence_as(state, flat)))
-        if tf.executing_eagerly():
-            return advanced
-        return [tf.ensure_shape(new, shape) for new, shape in zip(advanced, shapes, strict=True)]
-
-    shapes = [invariant(tensor) for tensor in tree.flatten(state)]
-    final = tf.while_loop(
-        lambda *flat: keep_going(tree.pack_sequence_as(state, flat)),
-        body,
-        tree.flatten(state),
-        shape_invariants=shapes,
-    )
-    return tree.pack_sequence_as(state, final)
 
 
 def compile_inference(function: Callable[[Any], Any], model: keras.Model) -> Callable[[Any], Any]:

@@ -5,8 +5,10 @@ from typing import Any, NamedTuple
 from keras import ops, tree
 
 from keras_transformer.backend import loops
+from keras_transformer.backend.kernels import pick, take
 from keras_transformer.backend.tensors import Tensor
-from keras_transformer.decoding.constraints import next_log_probs
+from keras_transformer.decoding.candidates import best_continuations
+from keras_transformer.decoding.shrinking import Method, rows_of
 from keras_transformer.decoding.step import Step
 from keras_transformer.decoding.task import (
     IMPOSSIBLE,
@@ -14,7 +16,6 @@ from keras_transformer.decoding.task import (
     Task,
     flat_index,
     is_possible,
-    pick,
     top_k,
 )
 
@@ -39,21 +40,19 @@ class _Candidates(NamedTuple):
     log_probs: Tensor  # [batch, 2 * beam]
 
 
-def beam_search(step: Step, cache: Any, task: Task) -> Found:
-    def advance(beam: _Beam) -> _Beam:
-        logits, cache = step(beam.last, beam.position, beam.cache)
-        candidates = _extend(beam, logits, task)
-        length = task.length_at(beam.position)
-        ends = ops.logical_and(ops.equal(candidates.last, task.end_id), length > 0)
-        stops = ops.logical_or(ends, length >= task.max_length[:, None])
-        finished = _keep_best(beam, candidates, stops, ends, task)
-        beam = _go_on(beam.position, candidates, stops, cache, finished)
-        return beam if task.options.stop_rule == "proven" else _give_up(beam, length, task)
+def _advance(beam: _Beam, step: Step, task: Task) -> _Beam:
+    logits, cache = step(beam.last, beam.position, beam.cache)
+    candidates = _extend(beam, logits, task)
+    length = task.length_at(beam.position)
+    ends = ops.logical_and(ops.equal(candidates.last, task.end_id), length > 0)
+    stops = ops.logical_or(ends, length >= task.max_length[:, None])
+    finished = _keep_best(beam, candidates, stops, ends, task)
+    beam = _go_on(beam.position, candidates, stops, cache, finished)
+    return beam if task.options.stop_rule == "proven" else _give_up(beam, length, task)
 
-    def can_improve(beam: _Beam) -> Tensor:
-        return ops.any(_best_reachable(beam, task) > beam.finished.scores[:, -1:])
 
-    return _n_best(loops.while_loop(can_improve, advance, _start(cache, task)).finished, task)
+def _can_improve(beam: _Beam, task: Task) -> Tensor:
+    return ops.reshape(_best_reachable(beam, task) > beam.finished.scores[:, -1:], (-1,))
 
 
 def _places(task: Task) -> int:
@@ -102,21 +101,19 @@ def _give_up(beam: _Beam, length: Tensor, task: Task) -> _Beam:
     return beam._replace(log_probs=ops.where(over, IMPOSSIBLE, beam.log_probs))
 
 
-def _n_best(found: Found, task: Task) -> Found:
+def _n_best(beam: _Beam, task: Task) -> Found:
+    found = beam.finished
     columns = ops.zeros_like(found.lengths[:, :1]) + ops.arange(task.options.n_best, dtype="int32")
     tokens = _rows(found.tokens, flat_index(columns, _places(task)))
     return Found(tokens, *(pick(part, columns) for part in found[1:]))
 
 
 def _extend(beam: _Beam, logits: Tensor, task: Task) -> _Candidates:
-    width, vocab = task.options.beam_size, logits.shape[-1]
-    totals = beam.log_probs[:, :, None] + next_log_probs(
-        logits, beam.tokens, beam.position, task, width
+    log_probs, parents, last = best_continuations(
+        logits, beam.log_probs, beam.tokens, beam.position, task, 2 * task.options.beam_size
     )
-    log_probs, cells = top_k(ops.reshape(totals, (-1, width * vocab)), 2 * width)
-    parents, last = flat_index(cells // vocab, width), cells % vocab
     tokens = loops.append(_rows(beam.tokens, parents), _column(last), beam.position, axis=1)
-    return _Candidates(parents, last, tokens, ops.maximum(log_probs, IMPOSSIBLE))
+    return _Candidates(parents, last, tokens, log_probs)
 
 
 def _keep_best(beam: _Beam, new: _Candidates, stops: Tensor, ends: Tensor, task: Task) -> Found:
@@ -155,9 +152,22 @@ def _go_on(position: Tensor, new: _Candidates, stops: Tensor, cache: Any, finish
     )
 
 
+def _keep(beam: _Beam, sentences: Tensor, task: Task) -> _Beam:
+    by_row = (beam.last, beam.tokens, beam.cache)
+    last, tokens, cache = rows_of(by_row, sentences, task.options.beam_size)
+    finished = Found(
+        rows_of(beam.finished.tokens, sentences, _places(task)),
+        *rows_of(beam.finished[1:], sentences),
+    )
+    return _Beam(beam.position, last, tokens, take(beam.log_probs, sentences), cache, finished)
+
+
 def _rows(tensor: Tensor, rows: Tensor) -> Tensor:
-    return ops.take(tensor, ops.reshape(rows, (-1,)), axis=0)
+    return take(tensor, ops.reshape(rows, (-1,)))
 
 
 def _column(tensor: Tensor) -> Tensor:
     return ops.reshape(tensor, (-1, 1))
+
+
+BEAM_SEARCH = Method(_start, _advance, _can_improve, _n_best, _keep)

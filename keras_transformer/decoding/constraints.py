@@ -22,13 +22,21 @@ def next_log_probs(
     return _force(allowed, ops.reshape(model, (-1, width, vocab)), index, task)
 
 
+def ban_tables(task: Task, vocab: int) -> np.ndarray:
+    """`[2, vocab]` of zero or impossible: what is always banned, and what is while `too_short`."""
+    tables = np.zeros((2, vocab), "float32")
+    tables[0, [task.pad_id, *task.options.banned_tokens]] = tables[1, task.end_id] = IMPOSSIBLE
+    return tables
+
+
+def too_short(index: Tensor, task: Task) -> Tensor:
+    """`[batch, 1]`: 1 where the output may not end yet, else 0."""
+    return ops.cast(task.length_at(index) <= task.options.min_length, "float32")
+
+
 def _bans(index: Tensor, task: Task, vocab: int) -> Tensor:
-    """`[batch, vocab]`: zero, or impossible for a banned token and for an end that is too early."""
-    always, end = np.zeros((2, vocab), "float32")
-    always[[task.pad_id, *task.options.banned_tokens]] = IMPOSSIBLE
-    end[task.end_id] = IMPOSSIBLE
-    too_short = ops.cast(task.length_at(index) <= task.options.min_length, "float32")
-    return ops.convert_to_tensor(always) + too_short * ops.convert_to_tensor(end)
+    always, early = map(ops.convert_to_tensor, ban_tables(task, vocab))
+    return always + too_short(index, task) * early
 
 
 def _against_repeats(log_probs: Tensor, history: Tensor, index: Tensor, task: Task) -> Tensor:

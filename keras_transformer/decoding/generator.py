@@ -11,8 +11,8 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_transformer.backend import loops
-from keras_transformer.backend.tensors import Tensor
+from keras_transformer.backend import kernels, loops
+from keras_transformer.backend.tensors import NAME, Tensor
 from keras_transformer.decoding.graph import Graph
 from keras_transformer.decoding.options import DecodingOptions
 from keras_transformer.decoding.probe import Probe
@@ -20,12 +20,13 @@ from keras_transformer.decoding.search import rows_per_sentence, search
 from keras_transformer.decoding.source import (
     Arrays,
     Source,
+    extents,
     first_embedding,
     position_limit,
     table_size,
 )
 from keras_transformer.decoding.step import CachedStep, UncachedStep
-from keras_transformer.decoding.task import Hypotheses, Task, pick
+from keras_transformer.decoding.task import Hypotheses, Task
 from keras_transformer.errors import DecodingWarning, InputError
 from keras_transformer.layers.embedding import check_ids
 from keras_transformer.layers.protocol import Decoding
@@ -34,6 +35,9 @@ __all__: list[str] = []
 
 _LENGTH_ALLOWANCE = 10
 _PROMPT_ALLOWANCE = 64  # A prompt's length says nothing about its continuation's.
+
+# A piece of a request: its rows, and their source and target positions, padding included.
+_PIECE_ROWS, _PIECE_POSITIONS, _SCORED_POSITIONS = 32, 6144, 2048
 
 
 class SpecialIds(NamedTuple):
@@ -53,6 +57,7 @@ class Generator:
     def __init__(self, model: keras.Model, ids: SpecialIds) -> None:
         self.graph = Graph(model)
         self.ids = ids
+        self._weights = lambda: model.weights  # LoRA may add some.
         self.source = Source(self.graph, ids.pad_id)
         self.max_target_length = position_limit(self.graph.target_calls)
         self.sample: Arrays = {}  # A source that the graph is known to take, once it was tried.
@@ -143,7 +148,20 @@ class Generator:
         self, request: dict[str, Any], options: DecodingOptions, capacity: int | None = None
     ) -> Hypotheses:
         """`capacity` fixes the number of positions, for a backend that needs static shapes."""
-        steps = capacity or self.steps_needed(request)
+        longest = capacity or ops.max(ops.pad(request["rows"]["max_length"], [[0, 1]]))
+
+        def piece(request: dict[str, Any]) -> Hypotheses:
+            with kernels.tuned("search"):
+                return self.search_whole(request, options, capacity, longest)
+
+        sizes = request["rows"]["max_length"] + self._extents(request["source"])
+        return self._in_pieces(piece, request, sizes, _PIECE_POSITIONS)
+
+    def search_whole(
+        self, request: dict[str, Any], options: DecodingOptions, capacity: Any, time: Any
+    ) -> Hypotheses:
+        """Searches all rows as one batch, and pads their tokens to `time`."""
+        steps = self.steps_needed(request) if capacity is None else capacity
         task = Task(options, *self.ids, capacity=steps, **request["rows"])
         decoding = Decoding(task.batch_size, rows_per_sentence(options), steps)
         source = self.source.with_declared_shapes(request["source"])
@@ -152,7 +170,38 @@ class Generator:
             step = CachedStep(self.graph, source, decoding)
         else:
             step = UncachedStep(self.graph, source, decoding, self.ids.pad_id)
-        return search(step, step.empty_cache, task)
+        return search(step, step.empty_cache, task, time)
+
+    def _in_pieces(self, function: Any, batch: dict[str, Any], sizes: Tensor, most: int) -> Any:
+        """On TensorFlow. Elsewhere `Runner` cuts a large request up before it gets here."""
+        if NAME != "tensorflow":
+            return function(batch)
+        from keras_transformer.backend.pieces import in_pieces
+
+        # Read once, out here: pieces that touched variables would have to wait for each other.
+        weights = [(weight, ops.copy(weight)) for weight in self._weights()]
+
+        def trimmed(piece: dict[str, Any]) -> Any:
+            with keras.StatelessScope(weights, initialize_variables=False):
+                return function({**piece, "source": self._trimmed(piece["source"])})
+
+        return in_pieces(trimmed, batch, sizes, _PIECE_ROWS, most)
+
+    def _extents(self, source: dict[str, Tensor]) -> Any:
+        """The source positions that each row costs."""
+        if self.can_trim:
+            return extents(source["source"], self.source.pad_value)
+        return ops.shape(source["source"])[1] if "source" in self.source.timed else 0
+
+    @property
+    def can_trim(self) -> bool:
+        only_ids = self.source.takes_ids and list(self.source.inputs) == self.source.timed[:1]
+        return only_ids and self.verdict.ignores_padding
+
+    def _trimmed(self, source: dict[str, Tensor]) -> dict[str, Tensor]:
+        if not self.can_trim:
+            return source
+        return {"source": source["source"][:, : ops.max(self._extents(source))]}
 
     def shifted(self, labels: Tensor) -> Tensor:
         """The decoder's input for teacher forcing."""
@@ -160,8 +209,22 @@ class Generator:
 
     def log_probs(self, source: dict[str, Tensor], labels: Tensor) -> Tensor:
         """Of each label, `[batch, time]`; zero at padding."""
+        time = ops.shape(labels)[1]
+
+        def piece(batch: dict[str, Any]) -> Tensor:
+            labels = batch["labels"]
+            if NAME == "tensorflow" and self.verdict.cacheable:  # So no position looks ahead.
+                labels = labels[:, : ops.max(extents(labels, self.ids.pad_id))]
+            found = self._log_probs(batch["source"], labels)
+            return ops.pad(found, [[0, 0], [0, time - ops.shape(found)[1]]])
+
+        sizes = extents(labels, self.ids.pad_id) + self._extents(source)
+        batch = {"source": source, "labels": labels}
+        return self._in_pieces(piece, batch, sizes, _SCORED_POSITIONS)
+
+    def _log_probs(self, source: dict[str, Tensor], labels: Tensor) -> Tensor:
         encoded = self.graph.encode(self.source.with_declared_shapes(source))
         logits = self.graph.decode(encoded, self.shifted(labels))[id(self.graph.logits)]
         rows = ops.log_softmax(ops.cast(ops.reshape(logits, (-1, logits.shape[-1])), "float32"))
-        picked = ops.reshape(pick(rows, ops.reshape(labels, (-1, 1))), ops.shape(labels))
+        picked = ops.reshape(kernels.pick(rows, ops.reshape(labels, (-1, 1))), ops.shape(labels))
         return ops.where(ops.equal(labels, self.ids.pad_id), 0.0, picked)

@@ -3,7 +3,7 @@
 import functools
 import operator
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import keras
@@ -11,16 +11,17 @@ import numpy as np
 from keras import ops, tree
 
 from keras_transformer.backend import loops
-from keras_transformer.backend.tensors import Tensor, is_traced
+from keras_transformer.backend.tensors import NAME, Tensor, is_traced
 from keras_transformer.decoding.generator import Generator
 from keras_transformer.decoding.options import DecodingOptions
-from keras_transformer.decoding.source import Arrays, pad_rows
+from keras_transformer.decoding.source import Arrays, named, pad_rows
 from keras_transformer.decoding.task import Hypotheses
 from keras_transformer.errors import InputError
 from keras_transformer.layers.embedding import check_ids
 
 __all__ = ["Scores"]
 
+_SEARCHED_AT_ONCE = 64  # Rows. On TensorFlow, the graph itself works in pieces.
 _SCORED_AT_ONCE = 32  # Rows; each holds logits for its whole length.
 _SEED_STRIDE = 0x9E3779B1  # Odd and large: neighbouring seeds share no row's seed.
 
@@ -69,8 +70,10 @@ class Runner:
         if not count:
             return _no_hypotheses(options)
         seeds = row_seeds(options.seed, count) if seeds is None else seeds
-        found = self._search({**inputs, "seeds": seeds}, options)
-        return Hypotheses(*(part[:count] for part in found))
+        inputs["seeds"] = seeds  # type: ignore[assignment]
+        size = count if NAME == "tensorflow" else _SEARCHED_AT_ONCE
+        pieces = [self._search(piece, options) for piece in _pieces(inputs, size)]
+        return _joined(pieces, generator.ids.pad_id)
 
     def _search(self, inputs: dict[str, Any], options: DecodingOptions) -> Hypotheses:
         generator = self._generator
@@ -85,12 +88,13 @@ class Runner:
         search = functools.partial(generator.search, options=static, capacity=capacity)
         found = self._run((static, capacity), search, request)
         longest = ops.convert_to_numpy(request["rows"]["max_length"]).max(initial=0)
-        return found._replace(tokens=found.tokens[:, :, :longest])
+        found = found._replace(tokens=found.tokens[:, :, :longest])
+        return Hypotheses(*(part[: _batch_size(inputs)] for part in found))
 
     def _generate_in_graph(self, source: Any, prefix: Any, options: DecodingOptions) -> Hypotheses:
         """Inside the caller's own `tf.function`."""
         generator = self._generator
-        source = source if isinstance(source, dict) else {"source": source}
+        source = named(source)
         rows = ops.arange(ops.shape(tree.flatten(source or prefix)[0])[0], dtype="int32")
         if prefix is not None:
             prefix = ops.where(
@@ -102,15 +106,12 @@ class Runner:
     def score(self, source: Any, labels: Any) -> Scores:
         generator = self._generator
         if any(map(is_traced, tree.flatten([source, labels]))):
-            named = source if isinstance(source, dict) else {"source": source}
-            per_token = generator.log_probs(named, ops.cast(labels, "int32"))
+            per_token = generator.log_probs(named(source), ops.cast(labels, "int32"))
             return Scores(per_token, ops.sum(per_token, axis=1))
         labels = self._target_ids("target", labels, room=0)
         inputs = {"source": generator.source.arrays(source), "labels": labels}
-        per_token = np.zeros(labels.shape, "float32")
-        for start in range(0, _batch_size(inputs), _SCORED_AT_ONCE):
-            rows = slice(start, start + _SCORED_AT_ONCE)
-            per_token[rows] = self._score(tree.map_structure(operator.itemgetter(rows), inputs))
+        pieces = map(self._score, _pieces(inputs, _SCORED_AT_ONCE))
+        per_token = np.concatenate([np.zeros((0, labels.shape[1]), "float32"), *pieces])
         return Scores(per_token, per_token.sum(axis=1))
 
     def _score(self, inputs: dict[str, Any]) -> np.ndarray:
@@ -176,6 +177,21 @@ class Runner:
         return source.padded(
             arrays, max(min(_bucket(length), source.max_length or 2**31) - length, 0)
         )
+
+
+def _pieces(inputs: dict[str, Any], size: int) -> Iterator[dict[str, Any]]:
+    for start in range(0, _batch_size(inputs), size):
+        yield tree.map_structure(operator.itemgetter(slice(start, start + size)), inputs)
+
+
+def _joined(pieces: list[Hypotheses], pad_id: int) -> Hypotheses:
+    tokens, *rest = zip(*pieces, strict=True)
+    time = max(part.shape[2] for part in tokens)
+    padded = [
+        np.pad(part, [(0, 0), (0, 0), (0, time - part.shape[2])], constant_values=pad_id)
+        for part in tokens
+    ]
+    return Hypotheses(*map(np.concatenate, (padded, *rest)))
 
 
 def _no_hypotheses(options: DecodingOptions) -> Hypotheses:

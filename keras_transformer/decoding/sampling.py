@@ -5,11 +5,14 @@ from typing import Any, NamedTuple
 from keras import ops
 
 from keras_transformer.backend import loops
+from keras_transformer.backend.kernels import pick
 from keras_transformer.backend.tensors import Tensor
+from keras_transformer.decoding.candidates import best_continuations
 from keras_transformer.decoding.constraints import next_log_probs
 from keras_transformer.decoding.options import DecodingOptions
+from keras_transformer.decoding.shrinking import Method, rows_of
 from keras_transformer.decoding.step import Step
-from keras_transformer.decoding.task import Found, Task, flat_index, is_possible, pick, top_k
+from keras_transformer.decoding.task import Found, Task, flat_index, is_possible, top_k
 
 __all__: list[str] = []
 
@@ -25,31 +28,22 @@ class _Paths(NamedTuple):
     ended: Tensor
 
 
-def follow_paths(step: Step, cache: Any, task: Task) -> Found:
-    width = task.options.n_best
-
-    def advance(paths: _Paths) -> _Paths:
-        logits, cache = step(ops.reshape(paths.last, (-1,)), paths.position, paths.cache)
-        choices = next_log_probs(logits, paths.tokens, paths.position, task, width)
-        choices = ops.reshape(choices, (-1, logits.shape[-1]))
-        token = _choose(choices, paths.position, task)  # [rows, 1]
-        gain, last = (ops.reshape(x, (-1, width)) for x in (pick(choices, token), token))
-        length = task.length_at(paths.position)
-        ends = ops.logical_and(ops.equal(last, task.end_id), length > 0)
-        goes_on = ops.logical_and(ops.logical_not(ends), length < task.max_length[:, None])
-        return _Paths(
-            position=paths.position + 1,
-            tokens=loops.append(paths.tokens, token, paths.position, axis=1),
-            cache=cache,
-            last=last,
-            log_probs=ops.where(paths.alive, paths.log_probs + gain, paths.log_probs),
-            lengths=ops.where(paths.alive, length, paths.lengths),
-            alive=ops.logical_and(paths.alive, goes_on),
-            ended=ops.where(paths.alive, ends, paths.ended),
-        )
-
-    paths = loops.while_loop(lambda paths: ops.any(paths.alive), advance, _start(cache, task))
-    return _best_first(paths, task)
+def _advance(paths: _Paths, step: Step, task: Task) -> _Paths:
+    logits, cache = step(ops.reshape(paths.last, (-1,)), paths.position, paths.cache)
+    log_probs, last = _choose(logits, paths, task)
+    length = task.length_at(paths.position)
+    ends = ops.logical_and(ops.equal(last, task.end_id), length > 0)
+    goes_on = ops.logical_and(ops.logical_not(ends), length < task.max_length[:, None])
+    return _Paths(
+        position=paths.position + 1,
+        tokens=loops.append(paths.tokens, ops.reshape(last, (-1, 1)), paths.position, axis=1),
+        cache=cache,
+        last=last,
+        log_probs=ops.where(paths.alive, log_probs, paths.log_probs),
+        lengths=ops.where(paths.alive, length, paths.lengths),
+        alive=ops.logical_and(paths.alive, goes_on),
+        ended=ops.where(paths.alive, ends, paths.ended),
+    )
 
 
 def _start(cache: Any, task: Task) -> _Paths:
@@ -66,6 +60,15 @@ def _start(cache: Any, task: Task) -> _Paths:
     )
 
 
+def _unfinished(paths: _Paths, task: Task) -> Tensor:
+    return ops.any(paths.alive, axis=1)
+
+
+def _keep(paths: _Paths, sentences: Tensor, task: Task) -> _Paths:
+    by_row = rows_of(paths[1:3], sentences, task.options.n_best)
+    return _Paths(paths.position, *by_row, *rows_of(paths[3:], sentences))
+
+
 def _best_first(paths: _Paths, task: Task) -> Found:
     width = task.options.n_best
     scores, order = top_k(task.normalize(paths.log_probs, paths.lengths), width)
@@ -74,13 +77,18 @@ def _best_first(paths: _Paths, task: Task) -> Found:
     return Found(tokens, pick(paths.lengths, order), scores, truncated)
 
 
-def _choose(log_probs: Tensor, position: Tensor, task: Task) -> Tensor:
+def _choose(logits: Tensor, paths: _Paths, task: Task) -> tuple[Tensor, Tensor]:
+    """Each path's summed log-probability with its next token, and that token."""
+    width, position = task.options.n_best, paths.position
     if not task.options.samples:
-        return top_k(log_probs, 1)[1]
-    samples = ops.arange(task.options.n_best, dtype="int32")[None]
-    bits = mix(mix(mix(task.seed[:, None]) + samples) + position)
+        return best_continuations(logits, paths.log_probs, paths.tokens, position, task, 1)[::2]
+    choices = next_log_probs(logits, paths.tokens, position, task, width)
+    choices = ops.reshape(choices, (-1, logits.shape[-1]))
+    bits = mix(mix(mix(task.seed[:, None]) + ops.arange(width, dtype="int32")[None]) + position)
     uniform = ops.cast(ops.bitwise_and(bits, 2**24 - 1), "float32") / 2**24
-    return _sample(log_probs, ops.reshape(uniform, (-1, 1)), task.options)
+    token = _sample(choices, ops.reshape(uniform, (-1, 1)), task.options)
+    gain, token = (ops.reshape(x, (-1, width)) for x in (pick(choices, token), token))
+    return paths.log_probs + gain, token
 
 
 def _sample(log_probs: Tensor, uniform: Tensor, options: DecodingOptions) -> Tensor:
@@ -111,3 +119,6 @@ def mix(bits: Tensor) -> Tensor:
     bits = fold(bits, 16) * (0x85EBCA6B - 2**32)
     bits = fold(bits, 13) * (0xC2B2AE35 - 2**32)
     return fold(bits, 16)
+
+
+SINGLE_PATHS = Method(_start, _advance, _unfinished, _best_first, _keep)

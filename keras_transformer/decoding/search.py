@@ -4,12 +4,14 @@ from typing import Any
 
 from keras import ops
 
-from keras_transformer.backend.loops import FIXED_SHAPES
-from keras_transformer.decoding.beam import beam_search
+from keras_transformer.backend import loops
+from keras_transformer.backend.kernels import pick
+from keras_transformer.decoding.beam import BEAM_SEARCH
 from keras_transformer.decoding.options import DecodingOptions
-from keras_transformer.decoding.sampling import follow_paths
+from keras_transformer.decoding.sampling import SINGLE_PATHS
+from keras_transformer.decoding.shrinking import run_shrinking, run_whole
 from keras_transformer.decoding.step import Step
-from keras_transformer.decoding.task import IMPOSSIBLE, Found, Hypotheses, Task, is_possible, pick
+from keras_transformer.decoding.task import IMPOSSIBLE, Found, Hypotheses, Task, is_possible
 
 __all__: list[str] = []
 
@@ -18,17 +20,19 @@ def rows_per_sentence(options: DecodingOptions) -> int:
     return options.n_best if options.samples else options.beam_size
 
 
-def search(step: Step, cache: Any, task: Task) -> Hypotheses:
+def search(step: Step, cache: Any, task: Task, time: Any) -> Hypotheses:
+    """The tokens come padded to `time`."""
     keeps_a_beam = task.options.beam_size > 1 and not task.options.samples
-    return _tidy((beam_search if keeps_a_beam else follow_paths)(step, cache, task), task)
+    shrinks = getattr(step, "can_narrow", False) and not loops.fixed_shapes()
+    run = run_shrinking if shrinks else run_whole
+    return _tidy(run(BEAM_SEARCH if keeps_a_beam else SINGLE_PATHS, step, cache, task), task, time)
 
 
-def _tidy(found: Found, task: Task) -> Hypotheses:
-    """Drops the prompts, and pads every hypothesis from its end to the longest cap."""
+def _tidy(found: Found, task: Task, time: Any) -> Hypotheses:
+    """Drops the prompts, and pads every hypothesis from its end on."""
     n_best = task.options.n_best
     possible = is_possible(found.scores)
     lengths = ops.reshape(ops.where(possible, found.lengths, 0), (-1, 1))
-    time = task.capacity if FIXED_SHAPES else ops.max(ops.pad(task.max_length, [[0, 1]]))
     positions = ops.arange(time, dtype="int32")[None]
     columns = positions + ops.zeros_like(lengths)
     if task.prompt_length is not None:

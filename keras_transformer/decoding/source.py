@@ -34,6 +34,16 @@ def position_limit(calls: list[Call]) -> int | None:
     return min(filter(None, (getattr(layer, "max_length", None) for layer in layers)), default=None)
 
 
+def named(source: Any) -> dict[str, Any]:
+    return source if isinstance(source, dict) else {"source": source}
+
+
+def extents(ids: Tensor, pad_id: int) -> Tensor:
+    """`[batch]`: each row's length up to its last real id, and at least 1."""
+    lengths = ops.arange(ops.shape(ids)[1], dtype="int32") + 1
+    return ops.max(ops.where(ops.equal(ids, pad_id), 0, lengths), axis=1, initial=1)
+
+
 def pad_rows(rows: Any, value: float, dtype: str) -> np.ndarray:
     """An array as it is, or a list of rows of unequal lengths padded at the end."""
     if ops.is_tensor(rows):
@@ -77,7 +87,7 @@ class Source:
 
     def arrays(self, source: Any) -> Arrays:
         """The user's argument as one checked array per input."""
-        given = source if isinstance(source, dict) else {"source": source}
+        given = named(source)
         if set(given) != set(self.inputs):
             raise InputError(
                 f"The model's source is a dict of {sorted(self.inputs)}. Received: {sorted(given)}"

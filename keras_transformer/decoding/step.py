@@ -30,6 +30,8 @@ class CachedStep:
         self._graph = graph
         self._steps = [step for step, _ in started]
         self.empty_cache = tuple(cache for _, cache in started)
+        self.narrow = decoding._narrow
+        self.can_narrow = all(_can_narrow(call, encoded) for call in graph.target_calls)
 
     def values(self, tokens: Tensor, index: Tensor, cache: Any) -> tuple[Values, Any]:
         """Every target-side tensor at position `index`."""
@@ -66,6 +68,13 @@ def _as_rows(logits: Tensor, graph: Graph) -> Tensor:
 
 def _tile(tensor: Tensor, width: int) -> Tensor:
     return tensor if width == 1 else ops.repeat(tensor, width, axis=0)
+
+
+def _can_narrow(call: Call, encoded: Values) -> bool:
+    """A user's layer may hold on to the whole batch's tensors, or to its size."""
+    if hasattr(call.operation, "start_decoding"):
+        return call.operation.start_decoding.__module__.startswith("keras_transformer.")
+    return not any(id(tensor) in encoded and _has_batch(tensor) for tensor in call.inputs)
 
 
 def _start(call: Call, encoded: Values, decoding: Decoding) -> tuple[_CallStep, Any]:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from keras import ops
 
+from keras_transformer.backend import kernels
 from keras_transformer.backend.tensors import Tensor
 from keras_transformer.decoding.options import DecodingOptions
 
@@ -57,6 +58,13 @@ class Task:
     def batch_size(self) -> Any:
         return ops.shape(self.max_length)[0]
 
+    def of(self, sentences: Tensor) -> "Task":
+        """The same for some of its sentences."""
+        names = ("max_length", "length_penalty", "seed", "forced", "prompt_length")
+        given = {name: getattr(self, name) for name in names if getattr(self, name) is not None}
+        taken = {name: kernels.take(tensor, sentences) for name, tensor in given.items()}
+        return dataclasses.replace(self, **taken)
+
     def length_at(self, index: Tensor) -> Tensor:
         """`[batch, 1]`: each output's length with position `index` filled; below 1 in a prompt."""
         given = (
@@ -74,11 +82,6 @@ class Task:
 
 def is_possible(log_probs: Tensor) -> Tensor:
     return log_probs > IMPOSSIBLE / 2
-
-
-def pick(rows: Tensor, columns: Tensor) -> Tensor:
-    """`rows[i, columns[i, j]]`. `ops.take_along_axis` would first broadcast both, slowly."""
-    return ops.take(ops.reshape(rows, (-1,)), flat_index(columns, ops.shape(rows)[1]), axis=0)
 
 
 def flat_index(columns: Tensor, width: Any) -> Tensor:

@@ -9,6 +9,7 @@ from typing import Any
 import keras
 from keras import ops
 
+from keras_transformer.backend.tensors import NAME
 from keras_transformer.fitting.cluster import Cluster
 
 __all__: list[str] = []
@@ -30,7 +31,7 @@ def averaged_weights(model: keras.Model) -> Iterator[None]:
     raw = [ops.convert_to_numpy(weight).copy() for weight in weights]
     if weights:
         model.optimizer.finalize_variable_values(weights)
-    for weight in weights:  # JAX's steps use their inputs up, so these must not share a buffer.
+    for weight in weights if NAME == "jax" else ():  # Its steps use up a buffer that is shared.
         weight.assign(ops.convert_to_numpy(weight).copy())
     try:
         yield

@@ -1,6 +1,5 @@
 """The TensorFlow training, test and prediction steps behind `ExactFit`."""
 
-import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -38,7 +37,7 @@ class Replicas:
         x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
         updates = self._updates or Updates(model)
         tuned = not model.jit_compile and not _has_accelerator()
-        with kernels.training_on_cpu() if tuned else contextlib.nullcontext():
+        with kernels.tuned("training" if tuned else None):
             if tuned and self._count == 1 and (shortcut := model._shorter_step()):
                 updates.add(*shortcut(x, y, sample_weight))
                 return model.get_metrics_result()

@@ -5,11 +5,13 @@ from typing import Any
 import keras
 from keras import ops
 
+from keras_transformer.backend import kernels
 from keras_transformer.backend.tensors import Shape, Tensor
 from keras_transformer.errors import InputError
 from keras_transformer.layers import masks
 from keras_transformer.layers.base import (
     Dropout,
+    apply_dense,
     built_dense,
     check_positive,
     check_rates,
@@ -17,12 +19,11 @@ from keras_transformer.layers.base import (
     register,
     sequence_width,
 )
+from keras_transformer.layers.cached_attention import start_cross_attention, start_self_attention
 from keras_transformer.layers.positions import positions_of, rotate
 from keras_transformer.layers.protocol import Decoding, LayerStep, NotCacheable
 
 __all__ = ["MultiHeadAttention"]
-
-_HIDDEN = -1e9  # Added to float32 scores; in float16 it would overflow.
 
 
 @register
@@ -173,7 +174,7 @@ class MultiHeadAttention(keras.Layer):
     ) -> Tensor:
         drops = training and self.dropout.rate > 0
         if self.fused and not drops and self._key_dim == self._value_dim:
-            mixed = self._fused_mix(queries, keys, values, _total_bias(visible, bias))
+            mixed = self._fused_mix(queries, keys, values, masks.total_bias(visible, bias))
         else:
             weights = self._weights(queries, keys, visible, bias)
             mixed = self._mix(self.dropout(weights, training=True) if drops else weights, values)
@@ -181,11 +182,14 @@ class MultiHeadAttention(keras.Layer):
 
     def _weights(self, queries: Tensor, keys: Tensor, visible: Tensor, bias: Tensor) -> Tensor:
         scores = self._mix(queries * self._scale, ops.swapaxes(keys, 2, 3))
+        return self._softmax(scores, masks.total_bias(visible, bias))
+
+    def _softmax(self, scores: Tensor, bias: Tensor) -> Tensor:
         scores = ops.cast(scores, keras.backend.result_type(scores.dtype, "float32"))
-        if (total := _total_bias(visible, bias)) is not None:
-            scores += ops.cast(total, scores.dtype)
+        if bias is not None:
+            scores += ops.cast(bias, scores.dtype)
         # Over a single key, Keras's softmax would warn of a likely mistake.
-        weights = ops.exp(scores - scores) if scores.shape[-1] == 1 else ops.softmax(scores)
+        weights = ops.exp(scores - scores) if scores.shape[-1] == 1 else kernels.softmax(scores)
         return ops.cast(weights, self.compute_dtype)
 
     def _mix(self, per_head: Tensor, per_group: Tensor) -> Tensor:
@@ -213,7 +217,9 @@ class MultiHeadAttention(keras.Layer):
     def _join(self, heads: Tensor) -> Tensor:
         batch, _, time, _ = ops.shape(heads)
         joined = ops.reshape(ops.swapaxes(heads, 1, 2), (-1, self.num_heads * self._value_dim))
-        return ops.reshape(self.output_dense(joined), (batch, time, self.output_dense.units))
+        return ops.reshape(
+            apply_dense(self.output_dense, joined), (batch, time, self.output_dense.units)
+        )
 
     def start_decoding(
         self,
@@ -239,46 +245,11 @@ class MultiHeadAttention(keras.Layer):
         if attention_mask is not None and (over_target or decoding.is_pending(attention_mask)):
             raise NotCacheable("its `attention_mask` depends on the target's positions")
         if over_target:
-            return self._start_self_attention(decoding)
+            return start_self_attention(self, decoding, one_input=query is value is key)
         if decoding.is_pending(attention_bias):
             raise NotCacheable("its `attention_bias` over the source depends on the target")
         visible = masks.visible_keys(attention_mask, value_mask, key_mask)
-        return self._start_cross_attention(decoding, key, value, visible, attention_bias)
-
-    def _start_self_attention(self, decoding: Decoding) -> tuple[LayerStep, Any]:
-        def step(
-            index: Tensor,
-            cache: Any,
-            query: Tensor,
-            value: Tensor,
-            key: Tensor = None,
-            attention_bias: Tensor = None,
-        ) -> tuple[Tensor, Any]:
-            here = ops.reshape(index, (1,))
-            new = self._keys_and_values(value if key is None else key, value, here)
-            keys, values = (decoding.append(cache[i], new[i], index, axis=2) for i in range(2))
-            visible = masks.causal(None, here, decoding.slots(index))
-            queries = self._queries(query, here)
-            return self._attend(queries, keys, values, visible, attention_bias), (keys, values)
-
-        return step, tuple(
-            decoding.empty_history((self._groups, None, dim), self.compute_dtype)
-            for dim in (self._key_dim, self._value_dim)
-        )
-
-    def _start_cross_attention(
-        self, decoding: Decoding, key: Tensor, value: Tensor, visible: Tensor, bias: Tensor
-    ) -> tuple[LayerStep, Any]:
-        keys, values = self._keys_and_values(key, value, positions_of(key))
-
-        def step(index: Tensor, cache: Any, query: Tensor) -> tuple[Tensor, Any]:
-            # A sentence's hypotheses act as its query positions, so its keys are never tiled.
-            query = ops.reshape(query, (-1, decoding.width, query.shape[-1]))
-            queries = self._queries(query, ops.reshape(index, (1,)))
-            outputs = self._attend(queries, keys, values, visible, bias)
-            return ops.reshape(outputs, (-1, 1, outputs.shape[-1])), cache
-
-        return step, ()
+        return start_cross_attention(self, decoding, key, value, visible, attention_bias)
 
     def _check_shapes(
         self, query: Tensor, value: Tensor, key: Tensor, mask: Tensor, bias: Tensor, padding: Tensor
@@ -325,18 +296,9 @@ class MultiHeadAttention(keras.Layer):
 
 def _project(dense: keras.layers.Dense, inputs: Tensor, num_heads: int) -> Tensor:
     batch, time, width = ops.shape(inputs)
-    projected = dense(ops.reshape(inputs, (-1, width)))
+    projected = apply_dense(dense, ops.reshape(inputs, (-1, width)))
     heads = ops.reshape(projected, (batch, time, num_heads, dense.units // num_heads))
     return ops.swapaxes(heads, 1, 2)
-
-
-def _total_bias(visible: Tensor, bias: Tensor) -> Tensor:
-    """The mask and the bias as one float32 term, or None without either."""
-    bias = None if bias is None else ops.cast(bias, "float32")
-    if visible is None:
-        return bias
-    hidden = ops.cast(ops.logical_not(visible), "float32") * _HIDDEN
-    return hidden if bias is None else hidden + bias
 
 
 def _zero_if_blind(per_query: Tensor, visible: Tensor) -> Tensor:

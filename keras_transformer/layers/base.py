@@ -35,10 +35,20 @@ def built_dense(parent: keras.Layer, name: str, inputs: int, units: int, **optio
     return dense
 
 
+def apply_dense(dense: keras.layers.Dense, rows: Tensor) -> Tensor:
+    """`dense(rows)`, through the seam for fast paths where the layer is only its weights."""
+    plain = dense.dtype_policy.name == "float32" and dense.activity_regularizer is None
+    if plain and kernels.is_tuned():
+        return kernels.affine(rows, dense.kernel, dense.bias)
+    return dense(rows)
+
+
 def per_position(function: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
     """Applies `function` to `[positions, width]`, so that its matrix products are plain 2-D."""
     outputs = function(ops.reshape(inputs, (-1, inputs.shape[-1])))
-    return ops.reshape(outputs, (*ops.shape(inputs)[:-1], outputs.shape[-1]))
+    known = inputs.shape[1:-1]  # With these, no shape needs to be worked out as the graph runs.
+    leading = (-1, *known) if all(known) and len(inputs.shape) > 1 else ops.shape(inputs)[:-1]
+    return ops.reshape(outputs, (*leading, outputs.shape[-1]))
 
 
 def check_positive(**values: int | None) -> None:

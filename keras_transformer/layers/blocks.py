@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import keras
+from keras import ops
 
 from keras_transformer.backend.tensors import Shape, Tensor
 from keras_transformer.errors import InputError
@@ -140,13 +141,14 @@ class _Block(keras.Layer):
         residual.build((None, None, self._width))
         return residual
 
-    def _run(self, x: Tensor, attend_self: Attend, attend_memory: Attend | None = None) -> Tensor:
-        """The block itself. The full pass and the cached step differ only in how they attend."""
-        sequence_width("inputs", x.shape, self._width)
+    def _run(
+        self, x: Tensor, attend_self: Attend, attend_memory: Attend | None, feed_forward: Attend
+    ) -> Tensor:
+        """The block itself, for the full pass and for the cached step."""
         x = _around(self.self_attention_residual, lambda x: attend_self(x, x), x)
         if attend_memory is not None:
             x = _around(self.cross_attention_residual, attend_memory, x)
-        return _around(self.feed_forward_residual, self.feed_forward, x)
+        return _around(self.feed_forward_residual, feed_forward, x)
 
     def compute_output_shape(self, inputs_shape: Shape) -> Shape:
         sequence_width("inputs", inputs_shape, self._width if self.built else None)
@@ -196,6 +198,7 @@ class EncoderBlock(_Block):
         inputs_mask: Tensor = None,  # Keras fills this, not `mask`, once there are two tensors.
         training: bool | None = None,
     ) -> Any:
+        sequence_width("inputs", inputs.shape, self._width)
         scores: dict[str, Tensor] | None = {} if return_attention_scores else None
         attend_self = _attending(
             self.self_attention,
@@ -204,7 +207,7 @@ class EncoderBlock(_Block):
             attention_mask=attention_mask,
             attention_bias=attention_bias,
         )
-        outputs = self._run(inputs, attend_self)
+        outputs = self._run(inputs, attend_self, None, self.feed_forward)
         return outputs if scores is None else (outputs, scores)
 
     def start_decoding(self, decoding: Decoding, inputs: Tensor) -> tuple[LayerStep, Any]:
@@ -252,6 +255,7 @@ class DecoderBlock(_Block):
         training: bool | None = None,
     ) -> Any:
         self._check_memory(memory)
+        sequence_width("inputs", inputs.shape, self._width)
         scores: dict[str, Tensor] | None = {} if return_attention_scores else None
         attend_self = _attending(
             self.self_attention,
@@ -264,7 +268,7 @@ class DecoderBlock(_Block):
         attend_memory = self.cross_attention and _attending(
             self.cross_attention, scores, value=memory, value_mask=memory_mask
         )
-        outputs = self._run(inputs, attend_self, attend_memory)
+        outputs = self._run(inputs, attend_self, attend_memory, self.feed_forward)
         return outputs if scores is None else (outputs, scores)
 
     def start_decoding(
@@ -295,7 +299,9 @@ class DecoderBlock(_Block):
                 return outputs
 
             attend_memory = cross_step and (lambda query: cross_step(index, (), query)[0])
-            return self._run(inputs, attend_self, attend_memory), cache
+            rows = ops.reshape(inputs, (-1, self._width))
+            rows = self._run(rows, attend_self, attend_memory, self.feed_forward._of_rows)
+            return ops.reshape(rows, (-1, 1, self._width)), cache
 
         return step, empty
 

@@ -1,11 +1,14 @@
 """From token ids to vectors, and back to logits through the same table."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import keras
 import numpy as np
 from keras import ops
 
+from keras_transformer.backend import kernels
 from keras_transformer.backend.tensors import Shape, Tensor, concrete_values, is_float
 from keras_transformer.errors import InputError
 from keras_transformer.layers.base import (
@@ -85,17 +88,23 @@ class TokenEmbedding(keras.Layer):
 
     def call(self, inputs: Tensor, reverse: bool = False) -> Tensor:
         self._output_shape(inputs.shape, reverse)
-        return self._logits(inputs) if reverse else self._look_up(inputs)
+        return self._logits()(inputs) if reverse else self._look_up(inputs)
 
     def _look_up(self, ids: Tensor) -> Tensor:
         if (values := concrete_values(ids)) is not None:
             check_ids(values, self.vocab_size, f"layer '{self.name}'")
-        vectors = ops.cast(ops.take(self.embeddings, ids, axis=0), self.compute_dtype)
+        vectors = ops.cast(kernels.take(self.embeddings, ids), self.compute_dtype)
         return vectors * self.d_model**0.5 if self.scale else vectors
 
-    def _logits(self, vectors: Tensor) -> Tensor:
-        table = ops.transpose(ops.cast(self.embeddings, self.compute_dtype))
-        return per_position(lambda flat: ops.matmul(flat, table), vectors)
+    def _logits(self) -> Callable[[Tensor], Tensor]:
+        project = kernels.tied_projection(ops.cast(self.embeddings, self.compute_dtype))
+        return functools.partial(per_position, project)
+
+    def start_decoding(
+        self, decoding: Decoding, inputs: Tensor, reverse: bool = False
+    ) -> tuple[LayerStep, Any]:
+        apply = self._logits() if reverse else self._look_up
+        return lambda index, cache, inputs: (apply(inputs), cache), ()
 
     def compute_mask(self, inputs: Tensor, previous_mask: Tensor = None) -> Tensor:
         if is_float(inputs) or self.pad_id is None:
@@ -178,11 +187,11 @@ class PositionalEmbedding(TokenEmbedding):
     def start_decoding(
         self, decoding: Decoding, inputs: Tensor, reverse: bool = False
     ) -> tuple[LayerStep, Any]:
+        if reverse:
+            return super().start_decoding(decoding, inputs, reverse)
         add_position, empty = self.positions.start_decoding(decoding, inputs)
 
         def step(index: Tensor, cache: Any, inputs: Tensor) -> tuple[Tensor, Any]:
-            if reverse:
-                return self._logits(inputs), cache
             return add_position(index, cache, self._look_up(inputs))
 
         return step, empty

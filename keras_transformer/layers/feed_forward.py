@@ -9,6 +9,7 @@ from keras_transformer.backend.tensors import Shape, Tensor
 from keras_transformer.errors import InputError
 from keras_transformer.layers.base import (
     Dropout,
+    apply_dense,
     built_dense,
     check_positive,
     check_rates,
@@ -93,15 +94,19 @@ class FeedForward(keras.Layer):
 
     def call(self, inputs: Tensor, training: bool | None = None) -> Tensor:
         def network(flat: Tensor) -> Tensor:
-            return self.output_dense(self.dropout(self._hidden(flat), training=training))
+            return self._of_rows(flat, training)
 
         sequence_width("inputs", inputs.shape, self.output_dense.units)
         return per_position(network, inputs)
 
+    def _of_rows(self, rows: Tensor, training: bool | None = False) -> Tensor:
+        return apply_dense(self.output_dense, self.dropout(self._hidden(rows), training=training))
+
     def _hidden(self, inputs: Tensor) -> Tensor:
+        inner = apply_dense(self.inner_dense, inputs)
         if self._gated:
-            return self._activate(self.gate_dense(inputs)) * self.inner_dense(inputs)
-        return self._activate(self.inner_dense(inputs))
+            return self._activate(apply_dense(self.gate_dense, inputs)) * inner
+        return self._activate(inner)
 
     def compute_output_shape(self, inputs_shape: Shape) -> Shape:
         return inputs_shape

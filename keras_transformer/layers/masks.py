@@ -10,6 +10,8 @@ from keras_transformer.errors import InputError
 
 __all__: list[str] = []
 
+_HIDDEN = -1e9  # Added to float32 scores; in float16 it would overflow.
+
 
 def visible_keys(attention_mask: Tensor, *padding_masks: Tensor) -> Tensor:
     """Where all the given masks allow attention; None if there is none."""
@@ -26,6 +28,15 @@ def causal(visible: Tensor, query_positions: Tensor, key_positions: Tensor) -> T
     """`visible`, less the keys that come after their query."""
     past = (key_positions[None, :] <= query_positions[:, None])[None, None]
     return past if visible is None else ops.logical_and(visible, past)
+
+
+def total_bias(visible: Tensor, bias: Tensor) -> Tensor:
+    """The mask and the bias as one float32 term, or None without either."""
+    bias = None if bias is None else ops.cast(bias, "float32")
+    if visible is None:
+        return bias
+    hidden = ops.cast(ops.logical_not(visible), "float32") * _HIDDEN
+    return hidden if bias is None else hidden + bias
 
 
 def check_broadcasts(name: str, tensor: Tensor, *allowed: Shape) -> None:

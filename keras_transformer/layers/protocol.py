@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 import keras
 
-from keras_transformer.backend import loops
+from keras_transformer.backend import kernels, loops
 from keras_transformer.backend.tensors import Tensor
 
 __all__ = ["Decoding", "NotCacheable"]
@@ -41,6 +41,8 @@ class Decoding:
     batch_size: Any
     width: int
     max_length: Any
+    # What our layers hold for each sentence: for the whole batch, and for those not yet finished.
+    _held: list[list[Any]] = dataclasses.field(default_factory=list, init=False, repr=False)
 
     @property
     def rows(self) -> Any:
@@ -62,3 +64,13 @@ class Decoding:
     def slots(self, index: Tensor) -> Tensor:
         """The positions in a history after `append`. Any above `index` hold zeros: mask them."""
         return loops.slots(index, self.max_length)
+
+    def _per_sentence(self, *tensors: Tensor) -> Callable[[], Sequence[Tensor]]:
+        """A function that gives these `[batch, ...]` tensors for the sentences still left."""
+        entry = [tensors, tensors]
+        self._held.append(entry)
+        return lambda: entry[1]
+
+    def _narrow(self, sentences: Tensor) -> None:
+        for entry in self._held:
+            entry[1] = [None if x is None else kernels.take(x, sentences) for x in entry[0]]

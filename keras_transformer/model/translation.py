@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from keras_transformer.backend.tensors import NAME
 from keras_transformer.decoding.generator import Generator
 from keras_transformer.decoding.options import DecodingOptions
 from keras_transformer.decoding.runner import Runner, row_seeds
@@ -17,7 +18,8 @@ from keras_transformer.text.tokenizer import BaseTokenizer
 
 __all__ = ["Translation"]
 
-_BATCH_SENTENCES, _BATCH_TOKENS = 32, 2048
+# TensorFlow cuts a batch up in its graph, and with more pieces its cores wait less for each other.
+_BATCH_SENTENCES, _BATCH_TOKENS = (512, 32_768) if NAME == "tensorflow" else (32, 2048)
 
 
 class Translation(NamedTuple):

@@ -127,7 +127,7 @@ class Recipe:
         return next(given, ("epochs", _DEFAULT_EPOCHS))
 
     def optimizer(self) -> keras.Optimizer:
-        """This recipe's optimizer, for your own `fit`. Not knowing your budget, it does not anneal."""
+        """The optimizer, for your own `fit`. Not knowing your budget, it does not anneal."""
         return self._optimizer(WarmupSchedule(self.learning_rate, self.warmup_steps))
 
     def _optimizer(self, learning_rate: Any) -> keras.Optimizer:

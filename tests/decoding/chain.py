@@ -20,9 +20,10 @@ class Chain:
     def __init__(self, seed, sentences=2, end_bias=0.0):
         self.logits = np.random.default_rng(seed).normal(0, 1.5, (sentences, VOCAB, VOCAB, VOCAB))
         self.logits[..., END] += end_bias
+        self.sentences_left = []
         self.log_probs = log_softmax(self.logits)
 
-    def search(self, caps, only=None, prefix=None, **settings):
+    def search(self, caps, only=None, prefix=None, shrinks=True, **settings):
         sentences = np.arange(len(self.logits)) if only is None else np.array([only])
         options, caps = kt.DecodingOptions(**settings), np.broadcast_to(caps, sentences.shape)
         table = ops.convert_to_tensor(self.logits.reshape(-1, VOCAB), "float32")
@@ -34,6 +35,9 @@ class Chain:
                 tokens,
             )
 
+        # The cache says whose row is whose, so there is nothing more to narrow.
+        step.can_narrow, step.narrow = shrinks, self.sentences_left.append
+
         def ints(values):
             return ops.convert_to_tensor(np.array(values, "int32"))
 
@@ -41,7 +45,7 @@ class Chain:
         penalties = ops.convert_to_tensor([options.length_penalty] * len(caps), "float32")
         seeds, forced = ints(sentences + (options.seed or 0)), prefix and ints(prefix)
         task = Task(options, PAD, START, END, int(max(caps)), ints(caps), penalties, seeds, forced)
-        found = search(step, (ints(rows), ints(rows * 0)), task)
+        found = search(step, (ints(rows), ints(rows * 0)), task, int(max(caps)))
         return kt.Hypotheses(*map(ops.convert_to_numpy, found))
 
     def next_log_probs(self, sentence, tokens):

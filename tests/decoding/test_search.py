@@ -69,7 +69,9 @@ def test_neither_n_best_nor_the_early_stop_changes_the_best(seed, monkeypatch):
     one, five = chain.search(9, **settings), chain.search(9, n_best=5, **settings)
     monkeypatch.setattr(
         "keras_transformer.decoding.beam._best_reachable",
-        lambda beam, task: ops.where(beam.position < 9, np.inf, -np.inf),
+        lambda beam, task: (
+            ops.where(beam.position < 9, np.inf, -np.inf) + 0 * beam.log_probs[:, :1]
+        ),
     )
     full_run = chain.search(9, n_best=5, **settings)
     np.testing.assert_array_equal(one.tokens[:, 0], five.tokens[:, 0])
@@ -104,6 +106,20 @@ def test_alone_equals_batched_also_at_the_cap(settings):
         np.testing.assert_array_equal(alone.tokens[0], batched.tokens[sentence, :, :cap])
         np.testing.assert_allclose(alone.scores[0], batched.scores[sentence], atol=1e-6)
         np.testing.assert_array_equal(alone.truncated[0], batched.truncated[sentence])
+
+
+@pytest.mark.tensorflow
+@pytest.mark.parametrize(
+    "settings",
+    [{"beam_size": 1}, {"n_best": 2}, {"stop_rule": "when_full"}, {"top_k": 3, "n_best": 2}],
+)
+def test_finished_sentences_leave_the_batch_and_nothing_changes(settings):
+    chain, caps = Chain(2, sentences=6), [9, 2, 9, 5, 1, 9]
+    shrunk, whole = (chain.search(caps, shrinks=flag, **settings) for flag in (True, False))
+    counts = list(map(len, chain.sentences_left))
+    assert len(counts) > 2 and counts == sorted(set(counts), reverse=True)
+    for ours, expected in zip(shrunk, whole, strict=True):
+        np.testing.assert_array_equal(ours, expected)
 
 
 def test_missing_hypotheses_are_empty_with_a_finite_score():

@@ -34,17 +34,18 @@ def layer_norm(inputs: tf.Tensor, gamma: Any, beta: Any, epsilon: float) -> tf.T
     return normalize(inputs, tf.convert_to_tensor(gamma), beta)
 
 
-def dropout(inputs: tf.Tensor, rate: float, seed: tf.Tensor) -> tf.Tensor:
+def dropout(inputs: tf.Tensor, rate: float, seeds: Any) -> tf.Tensor:
     """Spends one random byte on an element, not four: the generator is most of dropout's cost."""
     size = tf.size(inputs)
     words = tf.raw_ops.StatelessRandomUniformFullInt(
-        shape=[size // 4 + 2], seed=seed, dtype=tf.int32
+        shape=[size // 4 + 2], seed=seeds.next(), dtype=tf.int32
     )
     draws = tf.reshape(tf.bitcast(words, tf.uint8), (-1,))
     # The threshold is rounded up or down at random, so that the rate is not bound to 256ths.
     threshold = tf.cast(rate * 256 + tf.cast(draws[-1], tf.float32) / 256, tf.int32)
     kept = draws[:size] >= tf.cast(tf.minimum(threshold, 255), tf.uint8)
-    mask = tf.reshape(tf.cast(kept, tf.float32) * (1 / (1 - rate)), tf.shape(inputs))
+    scale = tf.cast(threshold < 256, tf.float32) / (1 - rate)
+    mask = tf.reshape(tf.cast(kept, tf.float32) * scale, tf.shape(inputs))
 
     @tf.custom_gradient
     def masked(inputs: tf.Tensor) -> tuple[tf.Tensor, Any]:

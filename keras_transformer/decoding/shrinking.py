@@ -1,0 +1,84 @@
+"""Runs a search to its end, dropping each sentence from the batch as soon as it is finished."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from keras import ops, tree
+
+from keras_transformer.backend import kernels, loops
+from keras_transformer.backend.tensors import Tensor
+from keras_transformer.decoding.task import Found, Task
+
+__all__: list[str] = []
+
+
+class Method(NamedTuple):
+    """A way to search, as functions of its state."""
+
+    start: Callable[[Any, Task], Any]
+    advance: Callable[[Any, Any, Task], Any]
+    unfinished: Callable[[Any, Task], Tensor]  # [batch]
+    found: Callable[[Any, Task], Found]
+    keep: Callable[[Any, Tensor, Task], Any]  # The state of some sentences alone.
+
+
+def run_whole(method: Method, step: Any, cache: Any, task: Task) -> Found:
+    """For fixed shapes, and for a step that cannot do without any of its sentences."""
+    state = loops.while_loop(
+        lambda state: ops.any(method.unfinished(state, task)),
+        lambda state: method.advance(state, step, task),
+        method.start(cache, task),
+    )
+    return method.found(state, task)
+
+
+def run_shrinking(method: Method, step: Any, cache: Any, task: Task) -> Found:
+    """`step.narrow(sentences)` tells the step which of its sentences are left."""
+
+    def until_one_finishes(left: tuple[Tensor, Any, Found]) -> tuple[Tensor, Any, Found]:
+        sentences, state, results = left
+        own = task.of(sentences)
+        step.narrow(sentences)
+        state = loops.while_loop(
+            lambda state: ops.all(method.unfinished(state, own)),
+            lambda state: method.advance(state, step, own),
+            state,
+        )
+        now = _by_sentence(method.found(state, own), own)
+        results = Found(*(_put(sentences, *pair) for pair in zip(results, now, strict=True)))
+        kept = ops.cast(ops.nonzero(method.unfinished(state, own))[0], "int32")
+        return kernels.take(sentences, kept), method.keep(state, kept, own), results
+
+    state = method.start(cache, task)
+    start = (ops.arange(task.batch_size, dtype="int32"), state, _nothing_found(task))
+    results = loops.while_loop(
+        lambda left: ops.shape(left[0])[0] > 0, until_one_finishes, start, shrinks=True
+    )[2]
+    return results._replace(tokens=ops.reshape(results.tokens, (-1, task.capacity)))
+
+
+def _nothing_found(task: Task) -> Found:
+    shape = (task.batch_size, task.options.n_best)
+    rest = (ops.zeros(shape, dtype) for dtype in ("int32", "float32", "bool"))
+    return Found(ops.zeros((*shape, task.capacity), "int32"), *rest)
+
+
+def _by_sentence(found: Found, task: Task) -> Found:
+    """With tokens of one length whenever they were found: `[batch, n_best, capacity]`."""
+    rows, time = ops.shape(found.tokens)
+    tokens = ops.concatenate([found.tokens, ops.zeros((rows, task.capacity - time), "int32")], 1)
+    return found._replace(tokens=ops.reshape(tokens, (-1, task.options.n_best, task.capacity)))
+
+
+def _put(rows: Tensor, tensor: Tensor, values: Tensor) -> Tensor:
+    return ops.scatter_update(tensor, rows[:, None], values)
+
+
+def rows_of(nest: Any, sentences: Tensor, each: int = 1) -> Any:
+    """Of tensors that have `each` rows for a sentence, the rows of `sentences`."""
+    rows = sentences
+    if each > 1:
+        rows = ops.reshape(
+            ops.reshape(rows, (-1, 1)) * each + ops.arange(each, dtype="int32"), (-1,)
+        )
+    return tree.map_structure(lambda tensor: kernels.take(tensor, rows), nest)

@@ -1,0 +1,41 @@
+"""Looking only at the best blocks of the vocabulary equals sorting all of it."""
+
+import numpy as np
+import pytest
+from keras import ops
+
+import keras_transformer as kt
+from keras_transformer.backend import kernels
+from keras_transformer.decoding.candidates import best_continuations
+from keras_transformer.decoding.task import Task
+from tests.reference import log_softmax
+from tests.support import END, PAD, START, numpy
+
+BATCH, WIDTH, COUNT = 3, 4, 8
+
+
+@pytest.mark.parametrize("purpose", [None, "search"])
+@pytest.mark.parametrize("vocab", [70, 1024, 1501])
+@pytest.mark.parametrize("index", [0, 2])
+def test_the_best_continuations_equal_a_full_sort(purpose, vocab, index):
+    rng = np.random.default_rng(vocab + index)
+    logits = rng.normal(0, 3, (BATCH, WIDTH, vocab)).astype("float32")
+    so_far = rng.normal(-3, 1, (BATCH, WIDTH)).astype("float32")
+    banned = (65, vocab - 1)
+    logits[..., [PAD, END, *banned]] += 12  # Each of these is its block's peak.
+    logits[0, :, 10] += 200  # The others' probabilities underflow, and their logarithms must not.
+
+    totals = log_softmax(logits.astype("float64")) + so_far[..., None]
+    totals[..., [PAD, *banned, *([END] if index == 0 else [])]] = -np.inf
+    cells = np.argsort(-totals.reshape(BATCH, -1))[:, :COUNT]
+
+    rows = ops.convert_to_tensor(np.full(BATCH, 9, "int32"))
+    task = Task(kt.DecodingOptions(banned_tokens=banned), PAD, START, END, 9, rows, rows, rows)
+    given = map(ops.convert_to_tensor, (logits.reshape(-1, vocab), so_far))
+    with kernels.tuned(purpose):
+        found = best_continuations(*given, None, ops.convert_to_tensor(index, "int32"), task, COUNT)
+    scores, parents, tokens = map(numpy, found)
+    np.testing.assert_array_equal(tokens, cells % vocab)
+    np.testing.assert_array_equal(parents, cells // vocab + WIDTH * np.arange(BATCH)[:, None])
+    expected = np.take_along_axis(totals.reshape(BATCH, -1), cells, 1)
+    np.testing.assert_allclose(scores, expected, atol=1e-4)
