@@ -17,7 +17,7 @@ from typing import Any
 import harness
 from contestants.text import Text
 from conversions import SEARCH, Conversions, read_sentences
-from harness import MALLOC, TENSORFLOW, THREADS, Worker, ratios, spread
+from harness import HALVES, MALLOC, TENSORFLOW, THREADS, Worker, ratios, spread
 
 PEERS = ("ctranslate2", "ctranslate2-int8", "transformers", "keras-nlp")
 _SHAPES_ONLY = "keras-nlp, XLA"
@@ -35,11 +35,13 @@ class Entry:
 
 
 def entries(arguments: argparse.Namespace, made: Conversions) -> dict[str, Entry]:
-    """Our exports come first, and the first of them is the one that answers are compared with."""
-    exports = dict(arguments.export) or {"ours": made.export()}
+    """Like CTranslate2, our export runs with a thread for each half of a batch, and with both."""
+    exports = {"ours, inter 2": (HALVES, {}), "ours, intra 2": (TENSORFLOW, {})}
+    if arguments.xla:
+        exports["ours, XLA"] = (TENSORFLOW, {"xla": True})
     found = {
-        name: Entry("export_decoder.Decoder", TENSORFLOW, (path or made.export(), SEARCH))
-        for name, path in exports.items()
+        name: Entry("export_decoder.Decoder", settings, (made.export(**options), SEARCH))
+        for name, (settings, options) in exports.items()
     }
     facts = made.facts()
     for peer, kind in {"ctranslate2": "float32", "ctranslate2-int8": "int8"}.items():
@@ -78,29 +80,30 @@ def race(
         harness.progress(f"{worker.name} is warm after {worker.seconds:.1f} s")
     seconds = harness.take_turns(calls, arguments.rounds, arguments.seconds)
     flat = {worker: [line for batch in outputs[worker] for line in batch] for worker in workers}
-    ours = workers[: len(arguments.export) or 1]
+    ours = [worker for worker in workers if worker.name.startswith("ours")]
     count, tokens = len(flat[ours[0]]), sum(text.target_lengths(flat[ours[0]]))
+    best = min(ours, key=lambda worker: statistics.median(seconds[worker]))
     harness.print_table(
         f"Batches of {len(batches[0])}: {count} sentences, {tokens} target tokens",
-        [_row(worker, ours, seconds, flat, tokens) for worker in workers],
+        [_row(worker, best, seconds, flat, tokens) for worker in workers],
     )
     _print_against_best(ours, seconds)
 
 
 def _row(
     worker: Worker,
-    ours: list[Worker],
+    ours: Worker,
     seconds: dict[Worker, list[float]],
     outputs: dict[Worker, list[str]],
     tokens: int,
 ) -> dict[str, str]:
     own, count = seconds[worker], len(outputs[worker])
-    same = sum(a == b for a, b in zip(outputs[worker], outputs[ours[0]], strict=True))
+    same = sum(a == b for a, b in zip(outputs[worker], outputs[ours], strict=True))
     return {
         "Contestant": worker.name,
         "Tokens a second": spread([tokens / s for s in own]),
         "ms a sentence": f"{1000 * statistics.median(own) / count:.1f}",
-        **{f"Speed of {o.name} over it": spread(ratios(own, seconds[o]), ".2f") for o in ours},
+        f"Speed of {ours.name} over it": spread(ratios(own, seconds[ours]), ".2f"),
         "Rounds": str(len(own)),
         "Peak MB": f"{worker.peak_mb:,.0f}",
         "First answer, s": f"{worker.first_seconds:.1f}",
@@ -135,11 +138,6 @@ def run(found: dict[str, Entry], text: Text, arguments: argparse.Namespace) -> N
             workers = [worker for worker in workers if worker.name != _SHAPES_ONLY]
 
 
-def named_path(text: str) -> tuple[str, Path | None]:
-    name, _, path = text.partition("=")
-    return name, Path(path).resolve() if path else None
-
-
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -148,14 +146,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("corpus", type=Path, help="source sentences, one to a line")
     parser.add_argument("--original", help="an imported model's hub name or folder")
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
-    parser.add_argument(
-        "--export",
-        type=named_path,
-        action="append",
-        default=[],
-        metavar="NAME[=PATH]",
-        help=f"an export made with {SEARCH}, or with no path the stock one; may be repeated",
-    )
+    parser.add_argument("--xla", action="store_true", help="also enter an XLA export")
     parser.add_argument(
         "--batch-size",
         type=harness.positive,

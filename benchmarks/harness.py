@@ -29,7 +29,10 @@ TENSORFLOW = {
     "KERAS_BACKEND": "tensorflow",
     "TF_CPU_ALLOCATOR_USE_BFC": "1",
     "TF_ENABLE_ONEDNN_OPTS": "1",
+    "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "16384",
 }
+# What the command line sets on two cores: a thread for each half of a batch, and one for an op.
+HALVES = {**TENSORFLOW, "TF_NUM_INTRAOP_THREADS": "1"}
 # Keeps freed memory, in place of returning it to the kernel and faulting it in again.
 MALLOC = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "8000000000", "MALLOC_ARENA_MAX": "1"}
 

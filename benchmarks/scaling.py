@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import harness
 from conversions import SEARCH, Conversions, read_sentences
-from harness import TENSORFLOW, Worker, ratios, spread
+from harness import HALVES, Worker, ratios, spread
 
 FACTOR = 10
 _SENTENCES_IN_A_REQUEST, _ROWS_IN_TRAINING = 32, 16
@@ -74,7 +74,7 @@ def race(title: str, cases: list[Case], arguments: argparse.Namespace) -> list[A
     """Prints each case against the first, and returns their results."""
     with contextlib.ExitStack() as stack:
         workers = {
-            stack.enter_context(Worker(case.name, case.factory, TENSORFLOW, *case.arguments)): case
+            stack.enter_context(Worker(case.name, case.factory, HALVES, *case.arguments)): case
             for case in cases
         }
         _side_by_side({worker: case.smallest for worker, case in workers.items()})

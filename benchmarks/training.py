@@ -17,7 +17,7 @@ from typing import Any
 
 import harness
 import numpy as np
-from harness import MALLOC, TENSORFLOW, Worker, ratios, spread
+from harness import HALVES, MALLOC, TENSORFLOW, Worker, ratios, spread
 
 # For each peer: its name in the table, what runs it, and how.
 PEERS: dict[str, tuple[str, str, dict[str, str], tuple[Any, ...]]] = {
@@ -25,7 +25,7 @@ PEERS: dict[str, tuple[str, str, dict[str, str], tuple[Any, ...]]] = {
     "keras-nlp": ("keras-nlp, graph", "keras_nlp_trainer.Trainer", TENSORFLOW, (False,)),
     "keras-nlp-xla": ("keras-nlp, XLA", "keras_nlp_trainer.Trainer", TENSORFLOW, (True,)),
 }
-_OURS = ("ours", "own_trainer.Trainer", TENSORFLOW, ())
+_OURS = ("ours", "own_trainer.Trainer", HALVES, ())
 
 Job = dict[str, Any]  # What `Planner.plan` writes.
 

@@ -35,6 +35,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     saved.add_argument("--n-best", type=int, metavar="N", help="of `n_best` (default: the beam)")
     add_options(saved, _SAMPLING)
     saved.add_argument("--about", metavar="F", help="a JSON object of facts for the model card")
+    saved.add_argument(
+        "--xla", action="store_true", default=None, help="compile the search for single sentences"
+    )
     other = parser.add_argument_group("CTranslate2")
     other.add_argument("--quantization", metavar="TYPE", help="such as int8 (default: none)")
 
@@ -51,11 +54,14 @@ def _saved_model(arguments: argparse.Namespace) -> Path:
     sampling = {k.removeprefix("sample_"): v for k, v in given(arguments, _SAMPLING).items()}
     model = open_model(arguments.model, needs_text=False)
     extras = {"signatures": arguments.signatures, "sampling": sampling, "about": about}
-    return library().export(model, arguments.out, **extras, **decoding_options(arguments))
+    return library().export(
+        model, arguments.out, **extras, xla=bool(arguments.xla), **decoding_options(arguments)
+    )
 
 
 def _ctranslate2(arguments: argparse.Namespace) -> Path:
-    for name in decoding_options(arguments) | given(arguments, [*_SAMPLING, "signatures", "about"]):
+    others = given(arguments, [*_SAMPLING, "signatures", "about", "xla"])
+    for name in decoding_options(arguments) | others:
         raise InputError(f"{flag(name)} is for a SavedModel. CTranslate2 takes options as it runs.")
     model = open_model(arguments.model, needs_text=False)
     return library().export_ctranslate2(model, arguments.out, quantization=arguments.quantization)

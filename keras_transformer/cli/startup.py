@@ -15,7 +15,11 @@ _DEFAULTS = {
     "TF_CPP_MIN_LOG_LEVEL": "2",  # Errors still show.
     "TF_CPU_ALLOCATOR_USE_BFC": "1",  # Reuses buffers, in place of faulting in fresh pages.
     "TF_ENABLE_ONEDNN_OPTS": "1",
+    "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "16384",  # It compiles code for each shape of a batch.
 }
+# Training and search keep two cores busy with a batch's halves. Sharing out each op as well only
+# makes the threads wait for each other.
+_ON_TWO_CORES = {"TF_NUM_INTRAOP_THREADS": "1"}
 
 # What TensorFlow writes whatever its log level, and two "errors" that are none: that there is no
 # GPU driver, and that oneDNN leaves an op to the ordinary kernel.
@@ -45,9 +49,13 @@ def tuned_and_quiet() -> contextlib.AbstractContextManager[None]:
     if "keras" in sys.modules:  # Too late for both.
         return contextlib.nullcontext()
     quiet = "TF_CPP_MIN_LOG_LEVEL" not in os.environ
-    for name, value in _DEFAULTS.items():
+    for name, value in (_DEFAULTS | (_ON_TWO_CORES if _cores() <= 2 else {})).items():
         os.environ.setdefault(name, value)
     return _filtered_stderr() if quiet else contextlib.nullcontext()
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 @contextlib.contextmanager

@@ -198,6 +198,11 @@ class Generator:
         only_ids = self.source.takes_ids and list(self.source.inputs) == self.source.timed[:1]
         return only_ids and self.verdict.ignores_padding
 
+    @property
+    def can_compile(self) -> bool:
+        """Whether a source may be padded to a fixed length, and searched with a fixed cache."""
+        return self.can_trim and self.verdict.cacheable
+
     def _trimmed(self, source: dict[str, Tensor]) -> dict[str, Tensor]:
         if not self.can_trim:
             return source

@@ -46,7 +46,7 @@ class TiedStep:
 
         def add_part(index: tf.Tensor, totals: Totals, sums: list[tf.Tensor]) -> Any:
             part = tf.nest.map_structure(lambda tensor: tensor[index::_PARTS], batch)
-            more, gradients = self._part(*part, variables)
+            more, gradients = self._part(part, variables)
             reached[:] = [gradient is not None for gradient in gradients]
             added = [s if g is None else s + g for s, g in zip(sums, gradients, strict=True)]
             return index + 1, tf.nest.map_structure(tf.add, totals, more), added
@@ -57,7 +57,8 @@ class TiedStep:
         )
         return totals, [total if ok else None for total, ok in zip(sums, reached, strict=True)]
 
-    def _part(self, x: Any, labels: tf.Tensor, shares: tf.Tensor, variables: list[Any]) -> Any:
+    def _part(self, batch: Any, variables: list[Any]) -> tuple[Totals, list[Any]]:
+        x, labels, shares = batch
         with tf.GradientTape() as tape:
             vectors = tf.reshape(self.trunk(x, training=True), (-1, self.embedding.d_model))
             table = tf.convert_to_tensor(self.embedding.embeddings)

@@ -44,13 +44,11 @@ def start_self_attention(
         queries = ops.reshape(queries, (-1, *_query_shape(layer)))
         keys = layer._rotate(ops.reshape(keys, (-1, groups, 1, key_dim)), here)
         new = (keys, ops.reshape(values, (-1, groups, 1, layer._value_dim)))
-        cache = tuple(
-            decoding.append(*pair, index, axis=2) for pair in zip(cache, new, strict=True)
-        )
+        keys, values = (decoding.append(cache[i], new[i], index, axis=2) for i in range(2))
         unfilled = masks.causal(None, here, decoding.slots(index)) if loops.fixed_shapes() else None
         bias = _by_group(masks.total_bias(unfilled, attention_bias), layer)
-        mixed = _attend(layer, layer._rotate(queries, here), *cache, bias)
-        return _output(layer, mixed, query), cache
+        mixed = _attend(layer, layer._rotate(queries, here), keys, values, bias)
+        return _output(layer, mixed, query), (keys, values)
 
     return step, tuple(
         decoding.empty_history((groups, None, dim), layer.compute_dtype)

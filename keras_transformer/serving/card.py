@@ -27,6 +27,7 @@ def card_text(model: Seq2Seq, plan: Plan, about: Mapping[str, Any] | None) -> st
         "format_version": FORMAT_VERSION,
         "about": _checked(about),
         "signatures": plan.signatures,
+        "xla": plan.xla,
         "architecture": _architecture(model),
         "decoding": dataclasses.asdict(plan.default),
         "n_best": plan.ranked.n_best,

@@ -13,7 +13,6 @@ from keras_transformer.decoding.generator import Generator
 from keras_transformer.decoding.options import DecodingOptions
 from keras_transformer.decoding.source import extents
 from keras_transformer.decoding.task import Hypotheses
-from keras_transformer.errors import InputError
 
 __all__: list[str] = []
 
@@ -22,11 +21,6 @@ _LENGTHS = (16, 32, 64)
 
 def compiled_lengths(generator: Generator) -> list[int]:
     """The source lengths that each cost one compilation."""
-    if not (generator.can_trim and generator.verdict.cacheable):
-        raise InputError(
-            "An XLA export needs a model whose one source is token ids, which masks its padding "
-            "and decodes with a cache."
-        )
     return sorted({min(length, generator.source.max_length or length) for length in _LENGTHS})
 
 

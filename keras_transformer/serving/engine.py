@@ -9,6 +9,7 @@ from keras_transformer.decoding.generator import Generator
 from keras_transformer.decoding.options import DecodingOptions
 from keras_transformer.decoding.runner import row_seeds
 from keras_transformer.decoding.task import IMPOSSIBLE, Hypotheses
+from keras_transformer.serving.compiled import compiled_search
 from keras_transformer.serving.limits import Limits, work
 from keras_transformer.serving.readers import Source, Tensors, lengths_of
 from keras_transformer.serving.rows import Rows
@@ -31,6 +32,7 @@ class Engine:
         per_row: Tensors,
         options: DecodingOptions,
         rows: Rows,
+        xla: bool = False,
     ) -> Hypotheses:
         """The hypotheses of the rows that are run. `per_row` overrides `options`."""
         inputs = self._dense(source.inputs)
@@ -41,7 +43,7 @@ class Engine:
         request = self._generator.request(inputs, forced, _seeds(per_row, options, rows), options)
         self._override(request["rows"], per_row, rows)
         self._ration(source.lengths + request["rows"]["max_length"], rows)
-        return self._search(self._trimmed(rows.chosen(request), source), options)
+        return self._search(self._trimmed(rows.chosen(request), source), options, xla)
 
     def log_probs(self, source: Source, labels: tf.RaggedTensor, rows: Rows) -> Tensors:
         """The summed log-probability of each row that is run, and its count of tokens."""
@@ -53,11 +55,13 @@ class Engine:
         total = tf.reduce_sum(self._generator.log_probs(inputs, padded), axis=1)
         return {"score": total, "length": rows.chosen(lengths)}
 
-    def _search(self, request: dict[str, Any], options: DecodingOptions) -> Hypotheses:
+    def _search(self, request: dict[str, Any], options: DecodingOptions, xla: bool) -> Hypotheses:
         specs = tf.nest.map_structure(_relaxed, request)
-        key = (options, repr(specs))
+        key = (options, xla, repr(specs))
         if key not in self._traced:
-            search = functools.partial(self._generator.search, options=options)
+            search = functools.partial(
+                compiled_search if xla else Generator.search, self._generator, options=options
+            )
             self._traced[key] = tf.function(search, [specs], autograph=False)
         tokens, scores, truncated = self._traced[key](request)
         return Hypotheses(

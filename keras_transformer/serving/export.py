@@ -36,6 +36,7 @@ def export(
     signatures: Sequence[str] | None = None,
     sampling: Mapping[str, Any] | None = None,
     about: Mapping[str, Any] | None = None,
+    xla: bool = False,
     **options: Any,
 ) -> Path:
     """Publishes the model, with its tokenizer and search, as `path/N` for the next free N.
@@ -51,6 +52,8 @@ def export(
         sampling: The `temperature`, `top_k` and `top_p` of `sample`. By default those of
             `options`, or else `top_k=10`.
         about: Facts for the model card, such as the data's credit and licence, and a score.
+        xla: Also compile the search for requests of one short sentence. That pays for small
+            models, and the server must then be started with `--xla_cpu_compilation_enabled=true`.
         **options: See `DecodingOptions`. They are fixed in the export. `n_best` is the length of
             that signature's lists, and by default the beam's size.
 
@@ -63,7 +66,7 @@ def export(
             "and export it with KERAS_BACKEND=tensorflow."
         )
     model = model if isinstance(model, Seq2Seq) else Seq2Seq.from_model(model)
-    base, plan = local_path(path), Plan.of(model, options, signatures, sampling)
+    base, plan = local_path(path), Plan.of(model, options, signatures, sampling, xla)
     card = card_text(model, plan, about)
     with _staging(base) as staged:
         (staged / CARD).parent.mkdir()

@@ -99,7 +99,7 @@ def open_export(path: str | Path) -> tuple[Path, dict[str, Any]]:
     if folder is None:
         raise InputError(f"There is no export at {path}: it holds no saved_model.pb.")
     card = read_card(folder)
-    refuse_unsafe_ops(folder)
+    refuse_unsafe_ops(folder, xla=card.get("xla") is True)
     return folder, card
 
 

@@ -16,6 +16,7 @@ _UNSAFE = re.compile(
     "PyFunc|Xla|File|Save|MergeV2|Print|Debug|Summary|Dataset|Reader|Rpc|Send|Recv|Remote|Abort"
     "|ImmutableConst|LoadAndRemap|GenerateVocabRemapping"
 )
+_COMPILED_SEARCH = {"XlaLaunch", "XlaDynamicUpdateSlice"}
 
 
 class Reached(NamedTuple):
@@ -31,8 +32,9 @@ def reachable_ops(folder: Path) -> set[str]:
     return found.ops - found.functions
 
 
-def refuse_unsafe_ops(folder: Path) -> None:
-    unsafe = sorted(filter(_UNSAFE.search, reachable_ops(folder)))
+def refuse_unsafe_ops(folder: Path, xla: bool = False) -> None:
+    ops = reachable_ops(folder) - (_COMPILED_SEARCH if xla else set())
+    unsafe = sorted(filter(_UNSAFE.search, ops))
     if unsafe:
         raise InputError(
             f"The model's graph holds {', '.join(unsafe)}. A served model may not call Python or "

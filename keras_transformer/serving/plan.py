@@ -25,6 +25,7 @@ class Plan:
     sampled: DecodingOptions  # of `sample`
     limits: Limits
     merges: bool  # Whether a server may run the rows of different requests together.
+    xla: bool  # Whether the default search has a compiled form for single sentences.
 
     @classmethod
     def of(
@@ -33,6 +34,7 @@ class Plan:
         options: dict[str, Any],
         signatures: Sequence[str] | None,
         sampling: Mapping[str, Any] | None,
+        xla: bool = False,
     ) -> "Plan":
         translator = model._translator
         asked = translator.options(options)
@@ -40,6 +42,11 @@ class Plan:
         default = asked.replace(n_best=1, max_source_length=translator.source_limit(asked))
         n_best = options.get("n_best", asked.n_best if asked.n_best > 1 else asked.beam_size)
         reads_text = model.source_tokenizer is not None
+        if xla and not (reads_text and translator.generator.can_compile):
+            raise InputError(
+                "An XLA export needs an encoder-decoder model that reads text, masks its padding "
+                "and decodes with a cache."
+            )
         return cls(
             signatures=_names(signatures, reads_text),
             default=default,
@@ -48,6 +55,7 @@ class Plan:
             limits=Limits.of(translator, default),
             # A server pads arrays with their first element, and only text comes with its length.
             merges=translator.generator.verdict.ignores_padding and reads_text,
+            xla=xla,
         )
 
 

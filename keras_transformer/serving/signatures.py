@@ -96,9 +96,10 @@ class Signatures:
             else:
                 prefixes = self._openings(rows, always=ranked)
             settings = {name: inputs[name] for name in per_row if name in _PER_ROW}
-            found = self._engine.generate(source, prefixes, settings, options, rows)
+            found = self._engine.generate(source, prefixes, settings, options, rows, xla)
             return _outputs(found, targets, ranked)
 
+        xla = self._plan.xla and not (per_row or ranked)
         specs = {
             name: tf.TensorSpec([None], _PER_ROW[name]) for name in per_row if name in _PER_ROW
         }

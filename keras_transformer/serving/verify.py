@@ -69,10 +69,11 @@ def verify_export(path: str | Path, repeats: int = 5) -> Verification:
     for at, request in enumerate(requests):
         (arrays, seconds), *again = result["runs"][at :: len(requests)]
         name = request.signature
-        outputs[name] = dict(zip(signatures[name].outputs, arrays, strict=True))
-        _check_outputs(request, outputs[name])
+        answer = dict(zip(signatures[name].outputs, arrays, strict=True))
+        _check_outputs(request, answer)
+        outputs.setdefault(name, answer)
         first.setdefault(name, seconds)
-        later[name] = statistics.median(seconds for _, seconds in again)
+        later.setdefault(name, statistics.median(seconds for _, seconds in again))
     return Verification(folder, ops, result["load_seconds"], first, later, outputs)
 
 

@@ -3,6 +3,7 @@
 A signature's first run optimizes its graph, which takes seconds.
 """
 
+import bisect
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ import numpy as np
 
 from keras_transformer.errors import InputError
 from keras_transformer.model.seq2seq import Seq2Seq
-from keras_transformer.serving.layout import WARM_UP
+from keras_transformer.serving.layout import DEFAULT, WARM_UP
 from keras_transformer.serving.plan import Plan
 
 __all__: list[str] = []
@@ -41,7 +42,7 @@ def _sample_source(model: Seq2Seq, plan: Plan) -> dict[str, np.ndarray]:
 
 
 def requests_for(model: Seq2Seq, plan: Plan, signatures: dict[str, Any]) -> list[Request]:
-    """One for each of the concrete functions."""
+    """One for each of the concrete functions, and one for each shape that XLA must compile."""
     source = _sample_source(model, plan)
     count = len(next(iter(source.values())))
     ids = np.full((count, 1), model.end_id, "int32")
@@ -57,10 +58,23 @@ def requests_for(model: Seq2Seq, plan: Plan, signatures: dict[str, Any]) -> list
         **source,
     }
     specs = {name: function.structured_input_signature[1] for name, function in signatures.items()}
-    return [
+    requests = [
         Request(name, {key: values[key].astype(x.dtype.as_numpy_dtype) for key, x in own.items()})
         for name, own in specs.items()
     ]
+    return requests + _compilations(model, plan) if plan.xla else requests
+
+
+def _compilations(model: Seq2Seq, plan: Plan) -> list[Request]:
+    """For each compiled length, the shortest sentence that is padded to it."""
+    from keras_transformer.serving.compiled import compiled_lengths
+
+    lengths = compiled_lengths(model._translator.generator)
+    texts = ["a " * count for count in range(1, lengths[-1])]
+    rows, _ = model._translator.source_ids(texts, plan.limits.source_tokens)
+    chosen = {bisect.bisect_left(lengths, len(row)): at for at, row in reversed([*enumerate(rows)])}
+    wanted = [texts[at] for bucket, at in sorted(chosen.items()) if bucket < len(lengths)]
+    return [Request(DEFAULT, {"text": np.array([text.encode()], object)}) for text in wanted]
 
 
 def _token_rows(model: Seq2Seq, count: int) -> np.ndarray:
