@@ -63,7 +63,7 @@ def peak():
 exported = ExportedModel(sys.argv[1], ["serving_default"])
 exported(text=["one"])
 ordinary = ["one two three four five " * 4] * 4096
-for texts in (["three " * 2**23], ordinary, ["one two"] * 10**6):
+for texts in (["three " * 2**23], [*ordinary, "three " * 2**18], ["one two"] * 10**6):
     before, start = peak(), time.process_time()
     statuses = collections.Counter(exported(text=texts)["status"].tolist())
     print(json.dumps([statuses, time.process_time() - start, peak() - before]))
@@ -153,7 +153,7 @@ def test_a_huge_row_and_a_huge_batch_take_bounded_time_and_memory(version):
     lines = support.python("-c", HUGE_REQUESTS, version).stdout.splitlines()
     print(*lines, sep="\n")
     statuses, seconds, megabytes = zip(*map(json.loads, lines), strict=True)
-    assert statuses == ({"2": 1}, {"0": 4096}, {"0": 8192, "6": 10**6 - 8192})
+    assert statuses == ({"2": 1}, {"0": 4096, "2": 1}, {"0": 8192, "6": 10**6 - 8192})
     assert max(seconds) < 120 and max(megabytes) < 1000
 
 
