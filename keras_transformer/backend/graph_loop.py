@@ -7,6 +7,8 @@ import tensorflow as tf
 
 __all__: list[str] = []
 
+_PER_CONTAINER = 12  # The time to load a graph grows with the square of this.
+
 Flat = list[tf.Tensor]
 
 
@@ -41,16 +43,16 @@ def with_packed_captures(traced: Any) -> Callable[[Any], Any]:
     """A concrete function, made cheap to call once in the body of a loop that is about to begin.
 
     Each tensor that a body uses costs three ops a pass, and a decoder uses hundreds. So those
-    travel in one container, which copies nothing and is opened by one op.
+    travel in a few containers, which copy nothing and are opened by one op each.
     """
     captures = traced.captured_inputs
     places = [at for at, tensor in enumerate(captures) if tensor.dtype.is_floating]
-    if not places:
-        return traced
-    container = tf.experimental.Optional.from_value(tuple(captures[at] for at in places))
+    groups = [places[at : at + _PER_CONTAINER] for at in range(0, len(places), _PER_CONTAINER)]
+    packed = [tf.experimental.Optional.from_value(tuple(captures[at] for at in g)) for g in groups]
 
     def unpacking(argument: Any) -> Any:
-        opened = dict(zip(places, container.get_value(), strict=True))
+        values = [value for container in packed for value in container.get_value()]
+        opened = dict(zip(places, values, strict=True))
         traced.set_external_captures([opened.get(at, x) for at, x in enumerate(captures)])
         return traced(argument)
 
