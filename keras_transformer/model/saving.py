@@ -14,7 +14,7 @@ __all__: list[str] = []
 def save_through_disk(model: keras.Model, path: Path) -> None:
     """The file that `model.save` writes, but atomically, and without building it in memory."""
     with tempfile.TemporaryDirectory(prefix=PARTIAL, dir=path.parent) as name:
-        folder = Path(name)
+        folder = Path(name).resolve()  # Keras drops the assets of a relative folder.
         model.save(folder, zipped=False)
         with replacing(path) as partial, zipfile.ZipFile(partial, "w") as archive:
             for part in sorted(filter(Path.is_file, folder.rglob("*"))):

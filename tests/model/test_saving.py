@@ -1,8 +1,11 @@
+from pathlib import Path
+
 import keras
 import numpy as np
 import pytest
 
 import keras_transformer as kt
+from keras_transformer.model.saving import save_through_disk
 from tests import support
 from tests.support import assert_close, assert_same_weights, padded_ids, perturbed
 
@@ -79,3 +82,9 @@ def test_a_damaged_file_gets_a_plain_error(model, tmp_path):
         path.write_bytes(damaged)
         with pytest.raises(kt.InputError, match="m.keras"):
             kt.load_model(path)
+
+
+def test_saving_through_disk_to_a_relative_path_keeps_the_tokenizers(model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    save_through_disk(model, Path("m.keras"))
+    assert_same_model(kt.load_model("m.keras"), model)
