@@ -37,7 +37,8 @@ def compare_logits(model: kt.Seq2Seq, batch: dict[str, np.ndarray]) -> None:
 
 def served(model: kt.Seq2Seq, texts: list[str], beam_size: int) -> list[str]:
     with tempfile.TemporaryDirectory() as folder:
-        return kt.ExportedModel(kt.export(model, folder, beam_size=beam_size)).translate(texts)
+        version = kt.export(model, folder, signatures=[], beam_size=beam_size)
+        return kt.ExportedModel(version).translate(texts)
 
 
 def main() -> None:

@@ -23,7 +23,7 @@ class Converter:
             partial.rename(path)
 
     def export(self, folder: Path, options: dict[str, Any]) -> None:
-        kt.export(self._model, folder, **options)
+        kt.export(self._model, folder, signatures=[], **options)
 
     def ctranslate2(self, folder: Path, quantization: str) -> None:
         kt.export_ctranslate2(self._model, folder, quantization)

@@ -23,7 +23,7 @@ _module: contextvars.ContextVar[Any] = contextvars.ContextVar("kernels", default
 
 
 @contextlib.contextmanager
-def tuned(purpose: Literal["training", "search"] | None) -> Iterator[None]:
+def tuned(purpose: Literal["training", "search", "xla"] | None) -> Iterator[None]:
     """With None, or on another backend than TensorFlow, the portable forms apply."""
     applies = purpose and NAME == "tensorflow"
     token = _module.set(applies and importlib.import_module(f"{__package__}.{purpose}_kernels"))

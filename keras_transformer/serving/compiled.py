@@ -8,7 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_transformer.backend import loops
+from keras_transformer.backend import kernels, loops
 from keras_transformer.decoding.generator import Generator
 from keras_transformer.decoding.options import DecodingOptions
 from keras_transformer.decoding.source import extents
@@ -48,7 +48,7 @@ def compiled_search(
 
 def _compiled(generator: Generator, options: DecodingOptions) -> Any:
     def search(request: dict[str, Any], capacity: tf.Tensor) -> Hypotheses:
-        with loops.tracing_for_xla():
+        with loops.tracing_for_xla(), kernels.tuned("xla"):
             return generator.search_whole(request, options, capacity, capacity)
 
     return tf.function(search, jit_compile=True, autograph=False)
