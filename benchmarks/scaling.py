@@ -19,7 +19,6 @@ from harness import HALVES, Worker, ratios, spread
 
 FACTOR = 10
 _SENTENCES_IN_A_REQUEST, _ROWS_IN_TRAINING = 32, 16
-_LEAN = {"signatures": ["serving_default"]}  # The others would only take time to write.
 
 
 class Case(NamedTuple):
@@ -43,7 +42,7 @@ def export_cases(made: Conversions, sentences: list[str], length: int) -> list[C
     words = itertools.cycle(" ".join(sentences).split())  # A word is at least one token.
     cases = []
     for rows, tokens in sizes(_SENTENCES_IN_A_REQUEST, length):
-        path = made.export(**_LEAN, max_source_length=tokens, min_length=tokens, max_length=tokens)
+        path = made.export(max_source_length=tokens, min_length=tokens, max_length=tokens)
         texts = [" ".join(itertools.islice(words, tokens)) for _ in range(rows)]
         cases.append(export_case(f"{rows} x {tokens} tokens", path, texts))
     return cases
@@ -52,7 +51,7 @@ def export_cases(made: Conversions, sentences: list[str], length: int) -> list[C
 def cap_cases(made: Conversions, sentences: list[str], cap: int) -> list[Case]:
     texts = sentences[:_SENTENCES_IN_A_REQUEST]
     return [
-        export_case(f"max_length={limit}", made.export(**_LEAN, max_length=limit), texts)
+        export_case(f"max_length={limit}", made.export(max_length=limit), texts)
         for limit in (cap, FACTOR * cap)
     ]
 

@@ -92,7 +92,7 @@ def main() -> None:
             *("--config", folder / "config.json", *budget),
             *("--out", folder / "run"),
         )
-        command("export", folder / "run", "--out", arguments.out)
+        command("export", folder / "run", "--out", arguments.out, "--signatures", "serving_default")
     guesses = command("translate", arguments.out, stdin="\n".join(test)).splitlines()
     report(dict(zip(test, guesses, strict=True)), dictionary)
 

@@ -25,6 +25,7 @@ from keras_transformer.decoding.source import (
     position_limit,
     table_size,
 )
+from keras_transformer.decoding.splitting import Splitter
 from keras_transformer.decoding.step import CachedStep, UncachedStep
 from keras_transformer.decoding.task import Hypotheses, Task
 from keras_transformer.errors import DecodingWarning, InputError
@@ -35,9 +36,6 @@ __all__: list[str] = []
 
 _LENGTH_ALLOWANCE = 10
 _PROMPT_ALLOWANCE = 64  # A prompt's length says nothing about its continuation's.
-
-# A piece of a request: its rows, and their source and target positions, padding included.
-_PIECE_ROWS, _PIECE_POSITIONS, _SCORED_POSITIONS = 32, 6144, 2048
 
 
 class SpecialIds(NamedTuple):
@@ -57,7 +55,7 @@ class Generator:
     def __init__(self, model: keras.Model, ids: SpecialIds) -> None:
         self.graph = Graph(model)
         self.ids = ids
-        self._weights = lambda: model.weights  # LoRA may add some.
+        self._model = model
         self.source = Source(self.graph, ids.pad_id)
         self.max_target_length = position_limit(self.graph.target_calls)
         self.sample: Arrays = {}  # A source that the graph is known to take, once it was tried.
@@ -154,8 +152,8 @@ class Generator:
             with kernels.tuned("search"):
                 return self.search_whole(request, options, capacity, longest)
 
-        sizes = request["rows"]["max_length"] + self._extents(request["source"])
-        return self._in_pieces(piece, request, sizes, _PIECE_POSITIONS)
+        # Not by the length allowed, which few outputs reach.
+        return self._splitter.run(piece, request, ops.zeros_like(request["rows"]["max_length"]))
 
     def search_whole(
         self, request: dict[str, Any], options: DecodingOptions, capacity: Any, time: Any
@@ -172,41 +170,19 @@ class Generator:
             step = UncachedStep(self.graph, source, decoding, self.ids.pad_id)
         return search(step, step.empty_cache, task, time)
 
-    def _in_pieces(self, function: Any, batch: dict[str, Any], sizes: Tensor, most: int) -> Any:
-        """On TensorFlow. Elsewhere `Runner` cuts a large request up before it gets here."""
-        if NAME != "tensorflow":
-            return function(batch)
-        from keras_transformer.backend.pieces import in_pieces
-
-        # Read once, out here: pieces that touched variables would have to wait for each other.
-        weights = [(weight, ops.copy(weight)) for weight in self._weights()]
-
-        def trimmed(piece: dict[str, Any]) -> Any:
-            with keras.StatelessScope(weights, initialize_variables=False):
-                return function({**piece, "source": self._trimmed(piece["source"])})
-
-        return in_pieces(trimmed, batch, sizes, _PIECE_ROWS, most)
-
-    def _extents(self, source: dict[str, Tensor]) -> Any:
-        """The source positions that each row costs."""
-        if self.can_trim:
-            return extents(source["source"], self.source.pad_value)
-        return ops.shape(source["source"])[1] if "source" in self.source.timed else 0
+    @property
+    def _splitter(self) -> Splitter:
+        return Splitter(self._model, self.source, self._can_trim)
 
     @property
-    def can_trim(self) -> bool:
+    def _can_trim(self) -> bool:
         only_ids = self.source.takes_ids and list(self.source.inputs) == self.source.timed[:1]
-        return only_ids and self.verdict.ignores_padding
+        return self.verdict.ignores_padding and only_ids  # The trial must not run inside a piece.
 
     @property
     def can_compile(self) -> bool:
         """Whether a source may be padded to a fixed length, and searched with a fixed cache."""
-        return self.can_trim and self.verdict.cacheable
-
-    def _trimmed(self, source: dict[str, Tensor]) -> dict[str, Tensor]:
-        if not self.can_trim:
-            return source
-        return {"source": source["source"][:, : ops.max(self._extents(source))]}
+        return self._can_trim and self.verdict.cacheable
 
     def shifted(self, labels: Tensor) -> Tensor:
         """The decoder's input for teacher forcing."""
@@ -223,9 +199,8 @@ class Generator:
             found = self._log_probs(batch["source"], labels)
             return ops.pad(found, [[0, 0], [0, time - ops.shape(found)[1]]])
 
-        sizes = extents(labels, self.ids.pad_id) + self._extents(source)
         batch = {"source": source, "labels": labels}
-        return self._in_pieces(piece, batch, sizes, _SCORED_POSITIONS)
+        return self._splitter.run(piece, batch, extents(labels, self.ids.pad_id))
 
     def _log_probs(self, source: dict[str, Tensor], labels: Tensor) -> Tensor:
         encoded = self.graph.encode(self.source.with_declared_shapes(source))

@@ -62,7 +62,8 @@ class TiedStep:
         with tf.GradientTape() as tape:
             vectors = tf.reshape(self.trunk(x, training=True), (-1, self.embedding.d_model))
             table = tf.convert_to_tensor(self.embedding.embeddings)
-        labels, shares = tf.reshape(labels, (-1,)), tf.reshape(shares, (-1,))
+        # To the vectors' count, so that labels of another length are an error.
+        labels, shares = (tf.reshape(part, tf.shape(vectors)[:1]) for part in (labels, shares))
         smoothing = self.model.loss.label_smoothing
         totals, *upstream = tied_loss(vectors, table, labels, shares, smoothing)
         gradients = tape.gradient([vectors, table], variables, upstream)

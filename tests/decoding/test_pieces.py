@@ -42,6 +42,26 @@ def test_each_row_of_a_large_request_gets_its_own_answer_and_score():
     assert_close(model.score(source, labels).per_token, -losses, 1e-3)
 
 
+@pytest.mark.tensorflow
+def test_scores_inside_a_users_function_have_the_gradient_of_a_full_pass():
+    import tensorflow as tf
+
+    model, source, labels = model_of(around()), padded_ids([4, 2, 3]), padded_ids([2, 5, 1], seed=1)
+
+    def gradient(total):
+        with tf.GradientTape() as tape:
+            value = total()
+        return tf.convert_to_tensor(tape.gradient(value, model.weights[0]))
+
+    def full_pass():
+        logits = model(teacher_forcing(source, labels))
+        losses = tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits)
+        return -tf.reduce_sum(losses * (labels != 0))
+
+    scored = tf.function(lambda *x: gradient(lambda: tf.reduce_sum(model.score(*x).per_token)))
+    assert_close(scored(tf.constant(source), tf.constant(labels)), gradient(full_pass), 1e-3)
+
+
 def test_a_mask_for_each_head_may_blind_one():
     layer = kt.MultiHeadAttention(4, num_key_value_heads=2)
     query, memory = floats(6, 1, 8), ops.convert_to_tensor(floats(2, 5, 8))

@@ -61,6 +61,22 @@ def test_the_shorter_step_equals_the_textbook(monkeypatch):
     assert_same_weights(model.get_weights(), expected.get_weights(), 1e-4)
 
 
+@pytest.mark.parametrize("eagerly", [False, True])
+def test_a_half_without_any_token_adds_nothing(eagerly):
+    model, expected, weights = tied_model(run_eagerly=eagerly), tied_model(), np.arange(6.0) % 2
+    expected.set_weights(model.get_weights())
+    model.fit(INPUTS, LABELS, sample_weight=weights, shuffle=False, verbose=0)
+    plain_step(expected, slice(None), weights)
+    assert_same_weights(model.get_weights(), expected.get_weights(), 1e-4)
+
+
+def test_labels_of_another_length_are_an_error():
+    import tensorflow as tf
+
+    with pytest.raises((ValueError, tf.errors.InvalidArgumentError), match="[Rr]eshape"):
+        tied_model().fit(INPUTS, LABELS[:, :-1], verbose=0)
+
+
 class OwnLoss(kt.Seq2Seq):
     def compute_loss(self, *args, **kwargs):
         return 2 * super().compute_loss(*args, **kwargs)
