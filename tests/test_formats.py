@@ -2,7 +2,8 @@
 
 `fixtures/format-1.tar.xz` is never written again. It holds a run folder with the made-up pairs it
 was trained on, that run's export, a model with every layer, one with a keras-nlp tokenizer, and
-the answers that they gave.
+the answers that they gave. Nor is `format-2.tar.xz`, which holds that model's export with every
+signature, and a request to each with its answer.
 """
 
 import json
@@ -48,6 +49,22 @@ def test_a_keras_nlp_tokenizer_comes_back(stored, then):
 @pytest.mark.tensorflow
 def test_an_export_answers_as_it_did(stored, then):
     assert kt.ExportedModel(stored / "export").translate(then["texts"]) == then["translations"]
+
+
+@pytest.mark.tensorflow
+@pytest.mark.slow
+def test_an_export_with_every_signature_answers_as_it_did_and_loads_back(stored):
+    with tarfile.open(Path(__file__).parent / "fixtures" / "format-2.tar.xz") as archive:
+        archive.extractall(stored / "2", filter="data")
+    exported = kt.ExportedModel(stored / "2" / "export")
+    calls = json.loads((stored / "2" / "calls.json").read_text("utf-8"))
+    assert calls.keys() == exported.signatures.keys()
+    for signature, (inputs, outputs) in calls.items():
+        for name, array in exported(signature, **inputs).items():
+            values = [x.decode() if isinstance(x, bytes) else x for x in array.ravel().tolist()]
+            assert values == pytest.approx(outputs[name], abs=1e-3)
+    loaded = kt.load_model(exported.path)
+    assert_same_weights(loaded.get_weights(), kt.load_model(stored / "run").get_weights())
 
 
 @pytest.mark.tensorflow
