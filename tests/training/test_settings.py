@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 
 import keras_transformer as kt
@@ -77,3 +79,10 @@ def test_a_bad_cluster_is_refused(monkeypatch, config, words):
     monkeypatch.setenv("TF_CONFIG", config)
     with pytest.raises(kt.InputError, match=words):
         make_strategy("multi-worker")
+
+
+def test_the_papers_recipe_is_a_valid_config_file():
+    config, recipe = kt.read_config(Path(__file__).parents[2] / "examples" / "wmt14_base.toml")
+    assert config == kt.TransformerConfig.preset("base")
+    assert recipe.batch_tokens * recipe.accumulation == 25_000
+    assert recipe.learning_rate == pytest.approx((512 * recipe.warmup_steps) ** -0.5, 0.01)
