@@ -30,10 +30,11 @@ def pages_with(language):
 @pytest.mark.tensorflow
 @pytest.mark.filterwarnings("error::keras_transformer.DecodingWarning")
 @pytest.mark.parametrize("page", pages_with("python"))
-def test_the_python_runs(page, tmp_path, monkeypatch):
+def test_the_python_runs(page, tmp_path, monkeypatch, mirrored):
     if page.name == "keras-nlp.md":
         pytest.importorskip("keras_nlp", exc_type=ImportError)
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("tensorflow.distribute.MirroredStrategy", lambda: mirrored)
     exec("\n".join(blocks(page, "python")), {"__name__": "page"})
 
 
