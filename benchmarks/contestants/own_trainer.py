@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 import keras_transformer as kt
-from contestants.fitting import Fitter
+from contestants.fitting import Fitter, dataset
 
 _FIRST_ORDINARY_ID = 4
 
@@ -29,4 +29,5 @@ class RandomTrainer:
     def train(self, rows: int, length: int, steps: int) -> float:
         size, rng = self._model.outputs[0].shape[-1], np.random.default_rng(0)
         source, target, labels = rng.integers(_FIRST_ORDINARY_ID, size, (3, rows, length), "int32")
-        return Fitter(self._model, [({"source": source, "target": target}, labels)]).train(steps)
+        batches = dataset([({"source": source, "target": target}, labels)])
+        return self._model.fit(batches, steps_per_epoch=steps, verbose=0).history["loss"][-1]

@@ -37,12 +37,16 @@ def is_tuned() -> bool:
     return bool(_module.get())
 
 
+def tuned_form(name: str, operand: Tensor) -> Any:
+    """The function of that name that applies here to such a tensor, or None."""
+    dtype = keras.backend.standardize_dtype(operand.dtype)
+    return None if dtype.endswith(("float16", "float64")) else getattr(_module.get(), name, None)
+
+
 def _kernel(portable: Callable[..., Tensor]) -> Callable[..., Tensor]:
     @functools.wraps(portable)
     def chosen(first: Tensor, *rest: Any) -> Tensor:
-        form = getattr(_module.get(), portable.__name__, portable)
-        is_half = keras.backend.standardize_dtype(first.dtype).endswith("float16")
-        return (portable if is_half or first.dtype == "float64" else form)(first, *rest)
+        return (tuned_form(portable.__name__, first) or portable)(first, *rest)
 
     return chosen
 
@@ -62,6 +66,19 @@ def affine(rows: Tensor, kernel: Tensor, bias: Tensor) -> Tensor:
     """`rows @ kernel + bias`. `bias` may be None."""
     product = ops.matmul(rows, kernel)
     return product if bias is None else product + bias
+
+
+@_kernel
+def split_heads(rows: Tensor, sequence: Tensor, heads: int) -> Tensor:
+    """A row for each position of `sequence`, as `[batch, heads, time, dim]`."""
+    batch, time, _ = ops.shape(sequence)
+    return ops.swapaxes(ops.reshape(rows, (batch, time, heads, rows.shape[1] // heads)), 1, 2)
+
+
+@_kernel
+def join_heads(heads: Tensor, width: int) -> Tensor:
+    """`[batch, heads, time, dim]` as `[batch * time, width]`."""
+    return ops.reshape(ops.swapaxes(heads, 1, 2), (-1, width))
 
 
 @_kernel

@@ -1,4 +1,4 @@
-"""Questions about tensors and variables that `keras.ops` cannot answer."""
+"""Questions about tensors and layers that Keras's public interface cannot answer."""
 
 from typing import Any, TypeAlias
 
@@ -11,6 +11,7 @@ Tensor: TypeAlias = Any
 Shape: TypeAlias = tuple[int | None, ...]
 
 NAME: str = keras.backend.backend()
+HIDDEN = -1e9  # Added to float32 attention scores; in float16 it would overflow.
 
 
 def concrete_values(tensor: Tensor) -> np.ndarray | None:
@@ -35,6 +36,11 @@ def is_traced(tensor: Tensor) -> bool:
 
         return getattr(tensor, "is_meta", False) or torch.compiler.is_compiling()
     return False
+
+
+def nested_layers(layer: keras.Layer) -> list[keras.Layer]:
+    """The layer and all inside it. Keras has no public list of these."""
+    return layer._flatten_layers()
 
 
 def is_float(tensor: Tensor) -> bool:

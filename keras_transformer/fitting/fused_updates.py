@@ -4,11 +4,12 @@ Keras builds twenty ops for each weight's Adam update, and a hundred for Muon's,
 in tracing than the whole model does.
 """
 
-import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
+
+from keras_transformer.backend.tracing import traced_once
 
 __all__: list[str] = []
 
@@ -16,67 +17,98 @@ __all__: list[str] = []
 def fuse(optimizer: Any) -> None:
     kind = type(optimizer)  # A subclass may have a rule of its own.
     if kind in (keras.optimizers.Adam, keras.optimizers.AdamW) and not optimizer.amsgrad:
-        optimizer.update_step = functools.partial(_update_step, _adam, optimizer)
+        optimizer._backend_update_step = _Adam(optimizer)
     elif kind is keras.optimizers.Muon and optimizer.nesterov:
-        optimizer.update_step = functools.partial(_update_step, _muon, optimizer)
+        optimizer._backend_update_step = _Muon(optimizer)
 
 
-def _update_step(rule: Any, optimizer: Any, gradient: Any, variable: Any, rate: Any) -> None:
-    if variable.dtype != "float32" or not isinstance(gradient, tf.Tensor):
-        type(optimizer).update_step(optimizer, gradient, variable, rate)
-        return
-    index = optimizer._get_variable_index(variable)
-    rule(optimizer, index, tf.cast(gradient, tf.float32), variable, tf.cast(rate, tf.float32))
+class _Adam:
+    """Keras's update of all weights, with another step for each."""
+
+    def __init__(self, optimizer: Any) -> None:
+        self._optimizer = optimizer
+        self._terms: dict[str, dict[str, tf.Tensor]] = {}  # Of the update in hand, by device.
+
+    def __call__(self, *arguments: Any) -> None:
+        optimizer = self._optimizer
+        self._terms.clear()
+        vars(optimizer)["update_step"] = self._update_step
+        try:
+            type(optimizer)._backend_update_step(optimizer, *arguments)
+        finally:
+            vars(optimizer).pop("update_step", None)  # Another replica may have been first.
+
+    def _update_step(self, gradient: Any, variable: Any, rate: Any) -> None:
+        optimizer = self._optimizer
+        if variable.dtype != "float32" or not isinstance(gradient, tf.Tensor):
+            type(optimizer).update_step(optimizer, gradient, variable, rate)
+            return
+        device = variable.handle.device
+        if device not in self._terms:
+            self._terms[device] = self._adam_terms(tf.cast(rate, tf.float32))
+        index = optimizer._get_variable_index(variable)
+        self._update(index, tf.cast(gradient, tf.float32), variable, rate)
+
+    def _adam_terms(self, rate: tf.Tensor, prefix: str = "") -> dict[str, tf.Tensor]:
+        """The scalars that all weights share."""
+        optimizer = self._optimizer
+        betas = (getattr(optimizer, f"{prefix}beta_{order}") for order in (1, 2))
+        beta1, beta2, epsilon = (tf.cast(x, tf.float32) for x in (*betas, optimizer.epsilon))
+        step = tf.cast(optimizer.iterations, tf.float32) + 1
+        powers = {"beta1_power": beta1**step, "beta2_power": beta2**step}
+        return {"lr": rate, "beta1": beta1, "beta2": beta2, "epsilon": epsilon, **powers}
+
+    def _update(self, index: int, gradient: tf.Tensor, variable: Any, rate: Any) -> None:
+        optimizer = self._optimizer
+        self._adam(gradient, variable, optimizer._momentums[index], optimizer._velocities[index])
+
+    def _adam(self, gradient: tf.Tensor, variable: Any, momentum: Any, velocity: Any) -> None:
+        state = {"var": variable.handle, "m": momentum.handle, "v": velocity.handle}
+        tf.raw_ops.ResourceApplyAdam(**state, **self._terms[state["var"].device], grad=gradient)
 
 
-def _adam(optimizer: Any, index: int, gradient: tf.Tensor, variable: Any, rate: tf.Tensor) -> None:
-    state = (variable, optimizer._momentums[index], optimizer._velocities[index])
-    _apply_adam(optimizer, state, gradient, rate, optimizer.beta_1, optimizer.beta_2)
+class _Muon(_Adam):
+    """Leaves tables and vectors to Adam."""
+
+    def _adam_terms(self, rate: tf.Tensor, prefix: str = "adam_") -> dict[str, tf.Tensor]:
+        return super()._adam_terms(rate * self._optimizer.adam_lr_ratio, prefix)
+
+    def _update(self, index: int, gradient: tf.Tensor, variable: Any, rate: Any) -> None:
+        muon = self._optimizer
+        momentum, velocity = muon.momentums[index], muon.adam_velocities[index]
+        if velocity is not None:
+            self._adam(gradient, variable, momentum, velocity)
+            return
+        size = 1.0 if muon.rms_rate is None else max(variable.shape) ** 0.5 * muon.rms_rate
+        rule = _Rule(muon.momentum, (muon.muon_a, muon.muon_b, muon.muon_c), muon.ns_steps, size)
+        total, update = _muon(gradient, momentum.value.value(), tf.cast(rate, tf.float32), rule)
+        muon.assign(momentum, total)
+        muon.assign_sub(variable, update)
 
 
-def _apply_adam(
-    optimizer: Any, state: tuple[Any, ...], gradient: tf.Tensor, rate: tf.Tensor, *betas: float
-) -> None:
-    step = tf.cast(optimizer.iterations, tf.float32) + 1
-    tf.raw_ops.ResourceApplyAdam(
-        **dict(zip(("var", "m", "v"), (part.handle for part in state), strict=True)),
-        beta1_power=tf.pow(betas[0], step),
-        beta2_power=tf.pow(betas[1], step),
-        lr=rate,
-        beta1=betas[0],
-        beta2=betas[1],
-        epsilon=optimizer.epsilon,
-        grad=gradient,
-    )
+class _Rule(NamedTuple):
+    momentum: float
+    polynomial: tuple[float, float, float]
+    steps: int
+    size: float
 
 
-def _muon(optimizer: Any, index: int, gradient: tf.Tensor, variable: Any, rate: tf.Tensor) -> None:
-    momentum, velocity = optimizer.momentums[index], optimizer.adam_velocities[index]
-    if velocity is not None:  # Muon leaves tables and vectors to Adam.
-        state, betas = (
-            (variable, momentum, velocity),
-            (optimizer.adam_beta_1, optimizer.adam_beta_2),
-        )
-        _apply_adam(optimizer, state, gradient, rate * optimizer.adam_lr_ratio, *betas)
-        return
-    total = gradient + optimizer.momentum * momentum.value
-    optimizer.assign(momentum, total)
-    polynomial = (optimizer.muon_a, optimizer.muon_b, optimizer.muon_c)
-    update = _orthogonal(gradient + optimizer.momentum * total, polynomial, optimizer.ns_steps)
-    size = 1.0 if optimizer.rms_rate is None else max(variable.shape) ** 0.5 * optimizer.rms_rate
-    optimizer.assign_sub(variable, update * (rate * size))
+@traced_once(by_shape=True)
+def _muon(
+    gradient: tf.Tensor, momentum: tf.Tensor, rate: tf.Tensor, rule: _Rule
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """The new momentum, and what to take from the weight."""
+    total = gradient + rule.momentum * momentum
+    return total, _orthogonal(gradient + rule.momentum * total, rule) * (rate * rule.size)
 
 
-@tf.function(autograph=False)  # Traced once for each shape, not for each weight.
-def _orthogonal(matrix: tf.Tensor, polynomial: tuple[float, ...], steps: int) -> tf.Tensor:
+def _orthogonal(matrix: tf.Tensor, rule: _Rule) -> tf.Tensor:
     """Newton-Schulz iteration, on the smaller of the two Gram matrices."""
-    a, b, c = polynomial
+    a, b, c = rule.polynomial
     tall = matrix.shape[0] > matrix.shape[1]
-
-    def improve(x: tf.Tensor) -> list[tf.Tensor]:
+    x = matrix * (1 / (tf.norm(matrix) + 1e-7))
+    for _ in range(rule.steps):
         gram = tf.matmul(x, x, transpose_a=tall, transpose_b=not tall)
         factor = b * gram + c * (gram @ gram)
-        return [a * x + (x @ factor if tall else factor @ x)]
-
-    start = matrix * (1 / (tf.norm(matrix) + 1e-7))
-    return tf.while_loop(lambda _: True, improve, [start], maximum_iterations=steps)[0]
+        x = a * x + (x @ factor if tall else factor @ x)
+    return x

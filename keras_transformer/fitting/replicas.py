@@ -7,6 +7,7 @@ import keras
 import tensorflow as tf
 
 from keras_transformer.backend import kernels
+from keras_transformer.backend.tracing import without_grappler
 from keras_transformer.errors import InputError
 from keras_transformer.fitting.updates import Updates
 
@@ -36,9 +37,8 @@ class Replicas:
         model = self._model
         x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
         updates = self._updates or Updates(model)
-        tuned = not model.jit_compile and not _has_accelerator()
-        with kernels.tuned("training" if tuned else None):
-            if tuned and self._count == 1 and (shortcut := model._shorter_step()):
+        with kernels.tuned("training" if self._is_tuned() else None):
+            if shortcut := self._shortcut():
                 updates.add(*shortcut(x, y, sample_weight))
                 return model.get_metrics_result()
             with tf.GradientTape() as tape:
@@ -47,6 +47,12 @@ class Replicas:
                 scaled = model.optimizer.scale_loss(loss)
         updates.add(tape.gradient(scaled, model.trainable_weights), items)
         return model.compute_metrics(x, y, y_pred, sample_weight)
+
+    def _is_tuned(self) -> bool:
+        return not self._model.jit_compile and not _has_accelerator()
+
+    def _shortcut(self) -> Any:
+        return self._is_tuned() and self._count == 1 and self._model._shorter_step()
 
     def test_step(self, data: Any) -> Logs:
         x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
@@ -82,7 +88,9 @@ class Replicas:
 
     def train_function(self) -> Callable[[Iterator[Any]], Logs]:
         updates = self._updates = Updates(self._model)
-        return self._function(self._model.train_step, after_each=updates.apply_when_due)
+        function = self._function(self._model.train_step, after_each=updates.apply_when_due)
+        # Grappler finds nothing to gain in that step, and takes seconds to find it.
+        return without_grappler(function) if self._shortcut() else function
 
     def test_function(self) -> Callable[[Iterator[Any]], Logs]:
         return self._function(self._model.test_step, after_each=lambda: None)

@@ -7,7 +7,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_transformer.backend.tensors import Tensor
+from keras_transformer.backend.tensors import Tensor, nested_layers
 from keras_transformer.decoding.graph import Call, Graph, Values, replay
 from keras_transformer.layers.attention import MultiHeadAttention
 from keras_transformer.layers.blocks import DecoderBlock, EncoderBlock
@@ -78,8 +78,7 @@ def _attentions(call: Call, scores: Tensor | dict[str, Tensor]) -> list[tuple[Te
 
 
 def _warn_if_attention_is_hidden(operation: keras.Operation) -> None:
-    # Keras has no public list of a layer's children.
-    inside = operation._flatten_layers() if isinstance(operation, keras.Layer) else ()
+    inside = nested_layers(operation) if isinstance(operation, keras.Layer) else ()
     if any(isinstance(layer, _ATTENTION) for layer in inside):
         warnings.warn(
             f"The attention inside '{operation.name}' is left out of the maps. "

@@ -173,8 +173,11 @@ class MultiHeadAttention(keras.Layer):
         training: bool | None = False,
     ) -> Tensor:
         drops = training and self.dropout.rate > 0
+        tuned = kernels.tuned_form("masked_attention", queries)
         if self.fused and not drops and self._key_dim == self._value_dim:
             mixed = self._fused_mix(queries, keys, values, masks.total_bias(visible, bias))
+        elif tuned and bias is None and not drops and self._groups == self.num_heads:
+            return self._join(tuned(queries, keys, values, visible, self._scale))
         else:
             weights = self._weights(queries, keys, visible, bias)
             mixed = self._mix(self.dropout(weights, training=True) if drops else weights, values)
@@ -216,7 +219,7 @@ class MultiHeadAttention(keras.Layer):
 
     def _join(self, heads: Tensor) -> Tensor:
         batch, _, time, _ = ops.shape(heads)
-        joined = ops.reshape(ops.swapaxes(heads, 1, 2), (-1, self.num_heads * self._value_dim))
+        joined = kernels.join_heads(heads, self.num_heads * self._value_dim)
         return ops.reshape(
             apply_dense(self.output_dense, joined), (batch, time, self.output_dense.units)
         )
@@ -295,10 +298,8 @@ class MultiHeadAttention(keras.Layer):
 
 
 def _project(dense: keras.layers.Dense, inputs: Tensor, num_heads: int) -> Tensor:
-    batch, time, width = ops.shape(inputs)
-    projected = apply_dense(dense, ops.reshape(inputs, (-1, width)))
-    heads = ops.reshape(projected, (batch, time, num_heads, dense.units // num_heads))
-    return ops.swapaxes(heads, 1, 2)
+    projected = apply_dense(dense, ops.reshape(inputs, (-1, inputs.shape[2])))
+    return kernels.split_heads(projected, inputs, num_heads)
 
 
 def _zero_if_blind(per_query: Tensor, visible: Tensor) -> Tensor:

@@ -5,12 +5,10 @@ import functools
 import keras
 from keras import ops
 
-from keras_transformer.backend.tensors import Shape, Tensor
+from keras_transformer.backend.tensors import HIDDEN, Shape, Tensor
 from keras_transformer.errors import InputError
 
 __all__: list[str] = []
-
-_HIDDEN = -1e9  # Added to float32 scores; in float16 it would overflow.
 
 
 def visible_keys(attention_mask: Tensor, *padding_masks: Tensor) -> Tensor:
@@ -35,7 +33,7 @@ def total_bias(visible: Tensor, bias: Tensor) -> Tensor:
     bias = None if bias is None else ops.cast(bias, "float32")
     if visible is None:
         return bias
-    hidden = ops.cast(ops.logical_not(visible), "float32") * _HIDDEN
+    hidden = ops.cast(ops.logical_not(visible), "float32") * HIDDEN
     return hidden if bias is None else hidden + bias
 
 

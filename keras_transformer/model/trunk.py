@@ -2,6 +2,7 @@
 
 import keras
 
+from keras_transformer.backend.tensors import nested_layers
 from keras_transformer.decoding.graph import Call, Graph
 from keras_transformer.layers.embedding import PositionalEmbedding, TokenEmbedding
 
@@ -30,5 +31,5 @@ def _is_plain(call: Call) -> bool:
         (type(layer) in _STOCK or type(layer).__module__.startswith("keras_transformer."))
         and layer.dtype_policy.name == "float32"
         and layer.activity_regularizer is None
-        for layer in call.operation._flatten_layers()
+        for layer in nested_layers(call.operation)
     )

@@ -9,6 +9,7 @@ from typing import Any
 
 import keras
 
+from keras_transformer.backend.tensors import nested_layers
 from keras_transformer.errors import InputError
 from keras_transformer.model.seq2seq import Seq2Seq
 from keras_transformer.paths import replacing
@@ -100,7 +101,7 @@ def copy_of(model: Seq2Seq, policy: str) -> Seq2Seq:
 
 
 def _with_lora(model: Seq2Seq) -> list[keras.Layer]:
-    return [layer for layer in model._flatten_layers() if hasattr(layer, "lora_enabled")]
+    return [layer for layer in nested_layers(model) if hasattr(layer, "lora_enabled")]
 
 
 def usable_metric(recipe: Recipe, dev_pairs: list[tuple[str, str]]) -> str:

@@ -1,5 +1,7 @@
 """The tuned training step gives what the plain one gives."""
 
+import functools
+
 import keras
 import numpy as np
 import pytest
@@ -119,7 +121,7 @@ def test_fused_updates_equal_keras_own(make):
             gradients = [rng.normal(size=shape).astype("float32") for shape in shapes]
             optimizer.apply(list(map(keras.ops.convert_to_tensor, gradients)), weights)
         results.append([variable.numpy() for variable in (*weights, *optimizer.variables)])
-        assert ("update_step" in vars(optimizer)) == (prepare is fuse)
+        assert ("_backend_update_step" in vars(optimizer)) == (prepare is fuse)
     assert_same_weights(*results, 1e-4)
 
 
@@ -136,3 +138,56 @@ def test_cheap_dropout_keeps_its_rate_and_the_mean(rate):
     )
     assert_close(np.unique(draws), [0, 1 / (1 - rate)], 1e-3)
     assert_close(tape.gradient(draws[0], ones), draws[0], 1e-6)
+
+
+def outputs_and_gradients(function, inputs, weights, purpose):
+    import tensorflow as tf
+
+    # Free shapes, so that only the running graph learns which operands are broadcast.
+    @tf.function(input_signature=[[tf.TensorSpec([None, None, x.shape[2]]) for x in inputs]])
+    def run(inputs):
+        with kernels.tuned(purpose), tf.GradientTape() as tape:
+            tape.watch(inputs)
+            outputs = function(*inputs)
+            loss = tf.reduce_sum(tf.sin(outputs))
+        return [outputs, *tape.gradient(loss, [*inputs, *weights])]
+
+    return [tensor.numpy() for tensor in run(inputs)]
+
+
+@pytest.mark.parametrize(
+    "options, memory_rows, arguments",
+    [
+        ({}, 3, {}),
+        ({"value_dim": 5, "rotary_base": 100.0}, 3, {"use_causal_mask": True}),
+        ({"scale": 2.0}, 1, {"attention_mask": np.tri(4, 6, -1, bool)}),  # One query sees nothing.
+        ({"num_key_value_heads": 1}, 3, {"attention_bias": floats(1, 2, 4, 6)}),
+    ],
+)
+def test_tuned_attention_has_the_gradients_of_the_portable_one(options, memory_rows, arguments):
+    layer, inputs = (
+        kt.MultiHeadAttention(2, **options),
+        [floats(3, 4, 8), floats(memory_rows, 6, 8)],
+    )
+    layer.build((None, None, 8), (None, None, 8))
+    arguments = keras.tree.map_structure(
+        lambda x: keras.ops.convert_to_tensor(x) if isinstance(x, np.ndarray) else x, arguments
+    )
+    tuned, portable = (
+        outputs_and_gradients(functools.partial(layer, **arguments), inputs, layer.weights, purpose)
+        for purpose in ("training", None)
+    )
+    assert_same_weights(tuned, portable, 1e-4)
+
+
+def test_grappler_is_off_only_within_the_call():
+    import tensorflow as tf
+
+    from keras_transformer.backend.tracing import without_grappler
+
+    # Grappler makes this one `log1p`, which does not round a small x away.
+    def log_of_sum():
+        return tf.function(lambda x: tf.math.log(1 + x))(tf.constant(1e-10)).numpy()
+
+    assert without_grappler(log_of_sum)() == 0
+    assert log_of_sum() > 0
