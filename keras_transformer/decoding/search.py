@@ -9,7 +9,7 @@ from keras_transformer.backend.kernels import pick
 from keras_transformer.decoding.beam import BEAM_SEARCH
 from keras_transformer.decoding.options import DecodingOptions
 from keras_transformer.decoding.sampling import SINGLE_PATHS
-from keras_transformer.decoding.shrinking import run_shrinking, run_whole
+from keras_transformer.decoding.shrinking import run_in_two_stages, run_shrinking, run_whole
 from keras_transformer.decoding.step import Step
 from keras_transformer.decoding.task import IMPOSSIBLE, Found, Hypotheses, Task, is_possible
 
@@ -23,8 +23,10 @@ def rows_per_sentence(options: DecodingOptions) -> int:
 def search(step: Step, cache: Any, task: Task, time: Any) -> Hypotheses:
     """The tokens come padded to `time`."""
     keeps_a_beam = task.options.beam_size > 1 and not task.options.samples
-    shrinks = getattr(step, "can_narrow", False) and not loops.fixed_shapes()
-    run = run_shrinking if shrinks else run_whole
+    run = run_whole
+    # JAX compiles for each shape of a batch, and a second loop would double that wait.
+    if getattr(step, "can_narrow", False) and not loops.FIXED_SHAPES:
+        run = run_in_two_stages if loops.fixed_shapes() else run_shrinking
     return _tidy(run(BEAM_SEARCH if keeps_a_beam else SINGLE_PATHS, step, cache, task), task, time)
 
 

@@ -1,4 +1,4 @@
-"""Runs a search to its end, dropping each sentence from the batch as soon as it is finished."""
+"""Runs a search to its end, with no more sentences and positions in its state than it needs."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -10,6 +10,8 @@ from keras_transformer.backend.tensors import Tensor
 from keras_transformer.decoding.task import Found, Task
 
 __all__: list[str] = []
+
+_LEAST_ROOM = 16
 
 
 class Method(NamedTuple):
@@ -24,10 +26,32 @@ class Method(NamedTuple):
 
 def run_whole(method: Method, step: Any, cache: Any, task: Task) -> Found:
     """For fixed shapes, and for a step that cannot do without any of its sentences."""
+    return _finish(method, step, method.start(cache, task), task)
+
+
+def run_in_two_stages(method: Method, step: Any, cache: Any, task: Task) -> Found:
+    """For fixed shapes and our own layers, whose caches have time on axis 2.
+
+    Most searches end far short of their cap, so the first stage works on a third of the cache.
+    """
+    room = ops.minimum(ops.maximum(task.capacity // 3, _LEAST_ROOM), task.capacity)
+    with step.within(room):
+        state = loops.while_loop(
+            lambda state: ops.any(method.unfinished(state, task)) & (state.position < room),
+            lambda state: method.advance(state, step, task),
+            method.start(tree.map_structure(lambda empty: empty[:, :, :room], cache), task),
+        )
+    whole = tree.map_structure(
+        lambda used, empty: ops.concatenate([used, empty[:, :, room:]], 2), state.cache, cache
+    )
+    return _finish(method, step, state._replace(cache=whole), task)
+
+
+def _finish(method: Method, step: Any, state: Any, task: Task) -> Found:
     state = loops.while_loop(
         lambda state: ops.any(method.unfinished(state, task)),
         lambda state: method.advance(state, step, task),
-        method.start(cache, task),
+        state,
     )
     return method.found(state, task)
 

@@ -30,7 +30,7 @@ class CachedStep:
         self._graph = graph
         self._steps = [step for step, _ in started]
         self.empty_cache = tuple(cache for _, cache in started)
-        self.narrow = decoding._narrow
+        self.narrow, self.within = decoding._narrow, decoding._within
         self.can_narrow = all(_can_narrow(call, encoded) for call in graph.target_calls)
 
     def values(self, tokens: Tensor, index: Tensor, cache: Any) -> tuple[Values, Any]:

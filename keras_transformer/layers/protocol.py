@@ -1,7 +1,8 @@
 """The protocol by which a layer joins cached decoding."""
 
+import contextlib
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import keras
@@ -43,6 +44,8 @@ class Decoding:
     max_length: Any
     # What our layers hold for each sentence: for the whole batch, and for those not yet finished.
     _held: list[list[Any]] = dataclasses.field(default_factory=list, init=False, repr=False)
+    # Shorter lengths than `max_length` that fixed-size histories have for the moment.
+    _rooms: list[Any] = dataclasses.field(default_factory=list, init=False, repr=False)
 
     @property
     def rows(self) -> Any:
@@ -63,7 +66,16 @@ class Decoding:
 
     def slots(self, index: Tensor) -> Tensor:
         """The positions in a history after `append`. Any above `index` hold zeros: mask them."""
-        return loops.slots(index, self.max_length)
+        return loops.slots(index, (self.max_length, *self._rooms)[-1])
+
+    @contextlib.contextmanager
+    def _within(self, room: Any) -> Iterator[None]:
+        """For steps on histories that have been cut to `room` positions."""
+        self._rooms.append(room)
+        try:
+            yield
+        finally:
+            self._rooms.pop()
 
     def _per_sentence(self, *tensors: Tensor) -> Callable[[], Sequence[Tensor]]:
         """A function that gives these `[batch, ...]` tensors for the sentences still left."""

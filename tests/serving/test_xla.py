@@ -27,6 +27,24 @@ def test_each_length_is_warmed_up_and_answers_as_the_model_does(translator, tmp_
         assert answer["score"] == pytest.approx([best.score for best in expected], abs=1e-3)
 
 
+@pytest.mark.slow
+def test_a_search_that_outgrows_its_first_cache_equals_the_ordinary_one():
+    import tensorflow as tf
+
+    from keras_transformer.serving.compiled import compiled_search
+
+    shape = {"encoder_layers": 1, "decoder_layers": 1, "d_model": 16, "positions": "relative"}
+    config = kt.TransformerConfig.preset("tiny", **shape)
+    generator = kt.build_transformer(config, kt.Tokenizer.train(["a b c"]))._translator.generator
+    options = kt.DecodingOptions(min_length=20)  # The first cache holds 16.
+    source = {"source": tf.constant([[5, 6, 7, 3]])}
+    request = generator.request(source, None, tf.zeros(1, tf.int32), options)
+    found = tf.function(lambda x: compiled_search(generator, x, options), autograph=False)(request)
+    expected = generator.search_whole(request, options, None, found.tokens.shape[2])
+    assert found.tokens.numpy().tolist() == expected.tokens.numpy().tolist()
+    assert found.scores.numpy() == pytest.approx(expected.scores.numpy(), abs=1e-3)
+
+
 def test_a_model_that_cannot_be_compiled_is_refused(tmp_path):
     with pytest.raises(kt.InputError, match="An XLA export needs"):
         kt.export(model_of(around()), tmp_path, xla=True)
