@@ -3,6 +3,7 @@
 Each function here is the portable form. Inside `tuned(...)`, which only our own training step and
 search enter, a function of the same name in that module takes its place for float32 and integer
 tensors. So hand-written gradients never reach an export, XLA or a user's second derivative.
+A layer whose own code is the portable form asks `tuned_form` for the other.
 """
 
 import contextlib

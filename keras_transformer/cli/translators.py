@@ -91,7 +91,7 @@ def _export(path: Path, options: dict[str, Any]) -> tuple[Translate, int]:
     from keras_transformer.serving.exported import ExportedModel, read_card  # They need no Keras.
 
     signature, inputs = _signature_for(read_card(path), options)
-    exported = ExportedModel(path, [signature])
+    exported = ExportedModel(path, [signature], quick_start=True)
     if "prefix" in exported.signatures[signature]:
         inputs["prefix"] = ""
 

@@ -17,7 +17,7 @@ from keras_transformer.serving.graph_ops import refuse_unsafe_ops
 from keras_transformer.serving.interface import read_signatures
 from keras_transformer.serving.layout import CARD, DEFAULT, FORMAT_VERSION
 from keras_transformer.serving.pruning import without
-from keras_transformer.serving.session import Session, SessionError
+from keras_transformer.serving.session import ONE_GRAPPLER_PASS, Session, SessionError
 from keras_transformer.serving.status import Status
 
 __all__ = ["ExportedModel"]
@@ -31,6 +31,8 @@ class ExportedModel:
     Args:
         path: A version's folder, or the folder of versions, for the newest.
         signatures: Those to load, by default all. One loads in a third of the time.
+        quick_start: Optimizes the graph once, where the server does so twice. The first answer
+            comes seconds sooner.
 
     Attributes:
         path: The version's folder.
@@ -38,7 +40,13 @@ class ExportedModel:
         signatures: The names of each signature's inputs.
     """
 
-    def __init__(self, path: str | Path, signatures: Sequence[str] | None = None) -> None:
+    def __init__(
+        self,
+        path: str | Path,
+        signatures: Sequence[str] | None = None,
+        *,
+        quick_start: bool = False,
+    ) -> None:
         self.path, self.card = open_export(path)
         held = read_signatures(self.path)
         if isinstance(signatures, str) or not set(signatures or ()) <= held.keys():
@@ -49,7 +57,7 @@ class ExportedModel:
         self.signatures = {name: sorted(own.inputs) for name, own in self._signatures.items()}
         try:
             with without(held.keys() - self._signatures.keys(), self.path) as folder:
-                self._session = Session(folder)
+                self._session = Session(folder, ONE_GRAPPLER_PASS if quick_start else b"")
         except SessionError as error:
             raise InputError(f"The export at {self.path} is damaged: {cause(error)}") from error
 

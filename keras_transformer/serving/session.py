@@ -31,6 +31,8 @@ DTYPES: dict[int, np.dtype] = {
 _NUMBERS = {dtype: number for number, dtype in DTYPES.items()}
 _STRING_SIZE = 24  # of a `TF_TString`
 _OUT_OF_MEMORY = 8
+# A `ConfigProto`: graph_options { rewrite_options { meta_optimizer_iterations: ONE } }
+ONE_GRAPPLER_PASS = bytes.fromhex("520452026001")
 
 _P = c_void_p
 _FUNCTIONS: dict[str, tuple[Any, ...]] = {  # The result, and then the arguments.
@@ -47,6 +49,7 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {  # The result, and then the arguments
     "GraphOperationByName": (_P, _P, c_char_p),
     "NewSessionOptions": (_P,),
     "DeleteSessionOptions": (None, _P),
+    "SetConfig": (None, _P, c_char_p, c_size_t, _P),
     "LoadSessionFromSavedModel": (_P, _P, _P, c_char_p, _P, c_int, _P, _P, _P),
     "SessionRun": (None, _P, _P, _P, _P, c_int, _P, _P, c_int, _P, c_int, _P, _P),
     "CloseSession": (None, _P, _P),
@@ -76,12 +79,14 @@ class _Output(ctypes.Structure):
 class Session:
     """The `serve` graph of a SavedModel. Any number of threads may run it at once."""
 
-    def __init__(self, folder: str | Path) -> None:
+    def __init__(self, folder: str | Path, config: bytes = b"") -> None:
         api = _api()
         self._graph = api.TF_NewGraph()
         weakref.finalize(self, api.TF_DeleteGraph, self._graph).atexit = False
         options, tags = api.TF_NewSessionOptions(), (c_char_p * 1)(b"serve")
         try:
+            with _status(api) as status:
+                api.TF_SetConfig(options, config, len(config), status)
             with _status(api) as status:
                 self._session = api.TF_LoadSessionFromSavedModel(
                     options, None, os.fsencode(folder), tags, 1, self._graph, None, status

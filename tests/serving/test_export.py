@@ -118,6 +118,15 @@ def test_an_export_that_answers_differently_is_not_published(tmp_path, monkeypat
     assert not list(tmp_path.iterdir())
 
 
+def test_the_quick_start_asks_for_one_pass_of_grappler():
+    from tensorflow.core.protobuf.config_pb2 import ConfigProto
+
+    from keras_transformer.serving.session import ONE_GRAPPLER_PASS
+
+    expected = ConfigProto(graph_options={"rewrite_options": {"meta_optimizer_iterations": "ONE"}})
+    assert ConfigProto.FromString(ONE_GRAPPLER_PASS) == expected
+
+
 def test_a_graph_that_touches_files_is_not_loaded(copy, tmp_path):
     import tensorflow as tf
 
