@@ -11,6 +11,7 @@ import numpy as np
 from keras import ops, tree
 
 from keras_transformer.backend import loops
+from keras_transformer.backend.random import fresh_seeds
 from keras_transformer.backend.tensors import NAME, Tensor, is_traced
 from keras_transformer.decoding.generator import Generator
 from keras_transformer.decoding.options import DecodingOptions
@@ -95,12 +96,15 @@ class Runner:
         """Inside the caller's own `tf.function`."""
         generator = self._generator
         source = named(source)
-        rows = ops.arange(ops.shape(tree.flatten(source or prefix)[0])[0], dtype="int32")
+        count = ops.shape(tree.flatten(source or prefix)[0])[0]
         if prefix is not None:
             prefix = ops.where(
                 ops.equal(prefix, generator.ids.pad_id), -1, ops.cast(prefix, "int32")
             )
-        seeds = rows + int(row_seeds(options.seed, 1)[0])
+        if options.samples and options.seed is None and NAME == "tensorflow":
+            seeds = fresh_seeds(count)
+        else:
+            seeds = ops.arange(count, dtype="int32") + int(row_seeds(options.seed, 1)[0])
         return generator.search(generator.request(source, prefix, seeds, options), options)
 
     def score(self, source: Any, labels: Any) -> Scores:

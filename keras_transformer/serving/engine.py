@@ -5,6 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from keras_transformer.backend.random import fresh_seeds
 from keras_transformer.decoding.generator import Generator
 from keras_transformer.decoding.options import DecodingOptions
 from keras_transformer.decoding.runner import row_seeds
@@ -115,7 +116,7 @@ def _seeds(per_row: Tensors, options: DecodingOptions, rows: Rows) -> tf.Tensor:
     if "seed" in per_row:
         return per_row["seed"] * row_seeds(1, 1)[0]
     if options.samples and options.seed is None:
-        return tf.random.uniform([rows.count], maxval=tf.int32.max, dtype=tf.int32)
+        return fresh_seeds(rows.count)
     return tf.fill([rows.count], row_seeds(options.seed or 0, 1)[0])
 
 

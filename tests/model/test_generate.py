@@ -206,6 +206,15 @@ def test_generate_and_score_run_inside_a_users_function():
     assert_close(scores, model.score(SOURCE, tokens[:, 1]).per_sentence)
 
 
+@pytest.mark.tensorflow
+def test_sampling_inside_a_users_function_draws_anew_at_each_call():
+    import tensorflow as tf
+
+    model = support.small_model()
+    sample = tf.function(lambda x: model.generate(x, temperature=5.0, min_length=6).tokens)
+    assert not np.array_equal(sample(tf.constant(SOURCE)), sample(tf.constant(SOURCE)))
+
+
 @pytest.mark.parametrize(
     ("mistake", "words"),
     [
