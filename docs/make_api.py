@@ -50,7 +50,7 @@ def members(kind: type) -> Iterator[str]:
     own = {k: v for base in filter(is_ours, kind.__mro__[::-1]) for k, v in vars(base).items()}
     for name, member in own.items():
         function = getattr(member, "__func__", member)
-        if name.startswith("_") or name in KERAS_HOOKS:
+        if (name.startswith("_") and name != "__call__") or name in KERAS_HOOKS:
             continue
         if isinstance(member, property) and member.__doc__:
             yield "\n".join([f".{name}", *indented(member.__doc__)])

@@ -38,6 +38,15 @@ class MarianTokenizer(Tokenizer):
         if proto is not None and _UNKNOWN not in self._table.ids:
             raise InputError(f"A Marian vocabulary needs an entry {_UNKNOWN}, and this has none.")
 
+    @classmethod
+    def train(cls, *args: Any, **kwargs: Any) -> Tokenizer:
+        raise InputError("A Marian vocabulary comes with its checkpoint. Use `Tokenizer.train`.")
+
+    @classmethod
+    def from_file(cls, path: str | Path, **special_ids: Any) -> Tokenizer:
+        """Reads a SentencePiece `.model` file. Also needs `vocabulary` and the special ids."""
+        return super().from_file(path, **special_ids)
+
     @property
     def unknown_id(self) -> int:
         """Stands for any piece outside the vocabulary. Decoding leaves it out."""

@@ -127,7 +127,7 @@ class Recipe:
         return next(given, ("epochs", _DEFAULT_EPOCHS))
 
     def optimizer(self) -> keras.Optimizer:
-        """The optimizer, for your own `fit`. Not knowing your budget, it does not anneal."""
+        """For your own `fit`. Not knowing your budget, it always follows `"inverse_sqrt"`."""
         return self._optimizer(WarmupSchedule(self.learning_rate, self.warmup_steps))
 
     def _optimizer(self, learning_rate: Any) -> keras.Optimizer:

@@ -56,3 +56,8 @@ def test_a_file_from_the_first_release_answers_as_it_did():
     ((best,),) = model.translate_n_best(["A dog runs."])
     assert best.text == "spare216spare256spare209mspare205spare101"
     assert best.score == pytest.approx(-3.48097, abs=1e-4)
+
+
+def test_a_marian_vocabulary_cannot_be_learned():
+    with pytest.raises(kt.InputError, match="Tokenizer.train"):
+        kt.MarianTokenizer.train(TEXTS)
