@@ -1,3 +1,4 @@
+import functools
 import itertools
 
 import keras
@@ -211,7 +212,8 @@ def test_sampling_inside_a_users_function_draws_anew_at_each_call():
     import tensorflow as tf
 
     model = support.small_model()
-    sample = tf.function(lambda x: model.generate(x, temperature=5.0, min_length=6).tokens)
+    generate = functools.partial(model.generate, temperature=5.0, min_length=6)
+    sample = tf.function(lambda source: generate(source).tokens, autograph=False)
     assert not np.array_equal(sample(tf.constant(SOURCE)), sample(tf.constant(SOURCE)))
 
 
