@@ -11,6 +11,7 @@ OLD_TENSORFLOW := $(abspath $(VENV))/tensorflow-2.20
 
 demo: $(VENV)/.has-examples
 	$(BIN)/python examples/pronounce.py
+	echo "I love you very much" | $(BIN)/keras-transformer translate saved_models/en_es
 
 test: $(VENV)/.has-test
 	$(PYTEST) -m "not slow"
