@@ -27,7 +27,7 @@ def test_the_whole_road_in_python(tmp_path, monkeypatch, capsys):
     for name, texts in zip(("en", "de"), zip(*pairs, strict=True), strict=True):
         (tmp_path / name).write_text("\n".join(texts), "utf-8")
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "argv", ["", "en", "de", "--layers", "1", "--epochs", "14"])
+    monkeypatch.setattr(sys, "argv", ["", "en", "de", "--layers", "1", "--epochs", "21"])
     runpy.run_path(EXAMPLES / "translate.py")
     assert f"{pairs[0][0]} -> {pairs[0][1]}\n" in capsys.readouterr().out
 

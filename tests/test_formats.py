@@ -3,7 +3,8 @@
 `fixtures/format-1.tar.xz` is never written again. It holds a run folder with the made-up pairs it
 was trained on, that run's export, a model with every layer, one with a keras-nlp tokenizer, and
 the answers that they gave. Nor is `format-2.tar.xz`, which holds that model's export with every
-signature, and a request to each with its answer.
+signature, and a request to each with its answer, or `run-format-2.tar.xz`, a later run on those
+pairs.
 """
 
 import json
@@ -18,11 +19,15 @@ import keras_transformer as kt
 from tests.support import assert_close, assert_same_weights
 
 
+def unpacked(name, folder):
+    with tarfile.open(Path(__file__).parent / "fixtures" / f"{name}.tar.xz") as archive:
+        archive.extractall(folder, filter="data")
+    return folder
+
+
 @pytest.fixture
 def stored(tmp_path):
-    with tarfile.open(Path(__file__).parent / "fixtures" / "format-1.tar.xz") as archive:
-        archive.extractall(tmp_path, filter="data")
-    return tmp_path
+    return unpacked("format-1", tmp_path)
 
 
 @pytest.fixture
@@ -54,9 +59,7 @@ def test_an_export_answers_as_it_did(stored, then):
 @pytest.mark.tensorflow
 @pytest.mark.slow
 def test_an_export_with_every_signature_answers_as_it_did_and_loads_back(stored):
-    with tarfile.open(Path(__file__).parent / "fixtures" / "format-2.tar.xz") as archive:
-        archive.extractall(stored / "2", filter="data")
-    exported = kt.ExportedModel(stored / "2" / "export")
+    exported = kt.ExportedModel(unpacked("format-2", stored / "2") / "export")
     calls = json.loads((stored / "2" / "calls.json").read_text("utf-8"))
     assert calls.keys() == exported.signatures.keys()
     for signature, (inputs, outputs) in calls.items():
@@ -67,12 +70,32 @@ def test_an_export_with_every_signature_answers_as_it_did_and_loads_back(stored)
     assert_same_weights(loaded.get_weights(), kt.load_model(stored / "run").get_weights())
 
 
+def its_config_file(run):
+    return kt.read_config(run / "config.json")
+
+
+def its_first_call(run):
+    """A preset, with only what the run's author changed."""
+    changes = {"steps": 200, "vocab_size": 400, "batch_tokens": 96, "accumulation": 2}
+    changes |= {"learning_rate": 0.02, "warmup_steps": 5, "clip_norm": 1.0, "ema_momentum": 0.5}
+    changes |= {"eval_steps": 100, "checkpoint_steps": 4, "keep_checkpoints": 2}
+    return its_config_file(run)[0], kt.Recipe.preset("tiny", **changes)
+
+
 @pytest.mark.tensorflow
-def test_a_run_resumes_to_the_model_that_it_reached(stored, capsys):
-    run = stored / "run"
+@pytest.mark.parametrize(
+    ("archive", "settings"),
+    [
+        ("format-1", its_config_file),
+        pytest.param("format-1", its_first_call, marks=pytest.mark.slow),
+        pytest.param("run-format-2", its_first_call, marks=pytest.mark.slow),
+    ],
+)
+def test_a_run_resumes_to_the_model_that_it_reached(stored, capsys, archive, settings):
+    run = unpacked(archive, stored / archive) / "run"
     reached = kt.load_model(run).get_weights()
     max(run.glob("checkpoints/*.npz")).unlink()
     (run / "model.keras").unlink()
-    kt.train(kt.read_pairs(stored / "pairs.tsv"), run, *kt.read_config(run / "config.json"))
+    kt.train(kt.read_pairs(stored / "pairs.tsv"), run, *settings(run))
     assert "Resuming from step 196" in capsys.readouterr().out
     assert_same_weights(kt.load_model(run).get_weights(), reached, 1e-4)

@@ -13,7 +13,8 @@ class Planner:
         self._pairs = kt.read_pairs(*files)
 
     def plan(self, path: Path, preset: str, batch_tokens: int, count: int) -> None:
-        recipe = kt.Recipe.preset(preset, accumulation=1)
+        # The peers have plain Adam.
+        recipe = kt.Recipe.preset(preset, accumulation=1, algorithm="adam", weight_decay=0)
         texts = itertools.chain.from_iterable(self._pairs)
         tokenizer = kt.Tokenizer.train(texts, recipe.vocab_size)
         dataset = kt.make_dataset(self._pairs, tokenizer, batch_tokens)

@@ -27,6 +27,7 @@ _RECIPE: dict[str, tuple[type, str, str]] = {
     "learning_rate": (float, "X", "the peak rate"),
     "warmup_steps": (int, "N", "updates to reach it"),
     "schedule": (str, "NAME", "cosine or inverse_sqrt"),
+    "weight_decay": (float, "X", "as in AdamW; 0 for none"),
     "clip_norm": (float, "X", "clip the gradient to this norm"),
     "ema_momentum": (float, "X", "score and save a moving average of the weights"),
     "precision": (str, "NAME", "float32, mixed_float16 or mixed_bfloat16"),

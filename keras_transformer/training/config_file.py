@@ -12,6 +12,7 @@ from typing import Any
 from keras_transformer.errors import InputError
 from keras_transformer.model.config import TransformerConfig
 from keras_transformer.text.lines import read_lines
+from keras_transformer.training import format_1
 from keras_transformer.training.recipe import Recipe
 
 __all__ = ["read_config"]
@@ -30,7 +31,7 @@ def read_config(
         preset: Takes the place of the file's `preset`.
         default: The preset where neither names one.
     """
-    settings = _parse(Path(path))
+    settings = format_1.completed(_parse(Path(path)))
     records = _RECORDS if "format_version" in settings else ()
     _check_keys(settings, ["preset", *_SECTIONS, *records], f"{path}")
     model, recipe = (_section(settings, name, f"[{name}] of {path}") for name in _SECTIONS)

@@ -18,7 +18,13 @@ BUDGETS = ("epochs", "steps", "minutes")
 
 _PAPER = {"vocab_size": 32_000, "batch_tokens": 5000, "accumulation": 5, "schedule": "inverse_sqrt"}
 PRESETS: dict[str, dict[str, Any]] = {
-    "tiny": {},
+    "tiny": {
+        "algorithm": "muon",
+        "batch_tokens": 2560,
+        "learning_rate": 5e-3,
+        "warmup_steps": 200,
+        "weight_decay": 0.15,
+    },
     "small": {"batch_tokens": 3072, "learning_rate": 1.5e-3, "warmup_steps": 600, "epochs": 20},
     "base": {**_PAPER, "learning_rate": 7e-4, "warmup_steps": 4000, "steps": 100_000},
     "big": {**_PAPER, "learning_rate": 5e-4, "warmup_steps": 4000, "steps": 300_000},
@@ -31,7 +37,7 @@ _MOST_WARMUP = 0.3  # Of an annealed run.
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Recipe:
-    """The settings of `train`. The defaults are the `tiny` preset's.
+    """The settings of `train`. For tuned ones, start from `Recipe.preset`.
 
     A step is one update of the weights.
 
@@ -50,7 +56,7 @@ class Recipe:
         warmup_steps: Steps to reach it.
         schedule: `"cosine"` anneals to zero as the budget ends; `"inverse_sqrt"` is the paper's.
         label_smoothing: See `SequenceLoss`.
-        weight_decay: Decoupled, as in AdamW. Muon decays only the matrices.
+        weight_decay: Decoupled, as in AdamW; 0 turns it off. Muon decays only the matrices.
         clip_norm: The most that the whole gradient's norm may be.
         ema_momentum: Keeps a moving average of the weights, which is what is scored and saved.
         precision: `"float32"`, `"mixed_float16"` or `"mixed_bfloat16"`.
@@ -93,7 +99,9 @@ class Recipe:
         counts += "eval_steps patience checkpoint_steps keep_checkpoints"
         check_positive(**{name: getattr(self, name) for name in counts.split()})
         check_rates(label_smoothing=self.label_smoothing, ema_momentum=self.ema_momentum or 0.0)
-        for name in ("minutes", "learning_rate", "weight_decay", "clip_norm"):
+        if not 0 <= (self.weight_decay or 0) < math.inf:
+            raise InputError(f"`weight_decay` must be 0 or more. Received: {self.weight_decay!r}")
+        for name in ("minutes", "learning_rate", "clip_norm"):
             if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
                 raise InputError(f"`{name}` must be above 0. Received: {value!r}")
         check_choice("vocab_kind", self.vocab_kind, KINDS)
@@ -141,7 +149,7 @@ class Recipe:
         return (muon if self.algorithm == "muon" else adam)(
             learning_rate,
             epsilon=1e-9,
-            weight_decay=self.weight_decay,
+            weight_decay=self.weight_decay or None,
             global_clipnorm=self.clip_norm,
             use_ema=bool(self.ema_momentum),
             ema_momentum=self.ema_momentum or 0.99,

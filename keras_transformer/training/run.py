@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
+import json
 import signal
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -80,8 +81,8 @@ def train(
         verbose=verbose,
     )
     try:
-        with run.cluster.reporting_lost_workers(), run.claimed():
-            run.go(callbacks)
+        with run.cluster.reporting_lost_workers(), run.claimed() as claimed:
+            claimed.go(callbacks)
     except Stopped as stop:
         signal.raise_signal(stop.number)  # Now for what it would have done.
         raise TrainingError("The run was stopped by a signal. Run it again to resume.") from None
@@ -114,19 +115,21 @@ class _Run:
     verbose: bool
 
     @contextlib.contextmanager
-    def claimed(self) -> Iterator[None]:
-        """Locks the folder, once it is clear that all workers mean the run that it holds."""
+    def claimed(self) -> Iterator["_Run"]:
+        """Locks the folder and gives its run, once it is clear that all workers mean that one."""
         settings = self._settings()
         if len(set(self.cluster.gather(preparation.settings_digest(settings)))) > 1:
             raise InputError("The workers have different data or settings. Give all the same.")
         with contextlib.ExitStack() as stack:
 
-            def claim() -> None:
+            def claim() -> bytes:
                 stack.enter_context(run_folder.locked(self.folder))
-                run_folder.claim(self.folder, settings)
+                return json.dumps(run_folder.claim(self.folder, settings)).encode()
 
-            self._on_chief(claim)
-            yield
+            if kept := json.loads(self._on_chief(claim)):
+                listed = ", ".join(f"{name}={value}" for name, value in kept.items())
+                self._say(f"The run keeps the defaults of the release that began it: {listed}.")
+            yield dataclasses.replace(self, recipe=self.recipe.replace(**kept))
 
     def _settings(self) -> dict[str, Any]:
         unit, amount = self.recipe.budget

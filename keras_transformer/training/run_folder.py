@@ -9,11 +9,12 @@ from typing import Any
 
 from keras_transformer.errors import InputError
 from keras_transformer.paths import PARTIAL, replacing
+from keras_transformer.training import format_1
 from keras_transformer.training.recipe import BUDGETS
 
 __all__: list[str] = []
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 _CONFIG, _LOCK = "config.json", ".lock"
 _FREE_TO_CHANGE = ("checkpoint_steps", "keep_checkpoints", "patience", *BUDGETS)
@@ -41,18 +42,25 @@ def locked(folder: Path) -> Iterator[None]:
         yield
 
 
-def claim(folder: Path, settings: dict[str, Any]) -> None:
-    """Records the run's settings, unless the folder holds the work of a different run."""
+def claim(folder: Path, settings: dict[str, Any]) -> dict[str, Any]:
+    """Records the run's settings, unless the folder holds the work of a different run.
+
+    Returns:
+        What to change in the recipe, to go on with the run of an earlier release.
+    """
     stored, record = _read(folder), {"format_version": FORMAT_VERSION, **settings}
-    if stored == record:
-        return
+    kept = {}
     if stored is not None and _has_results(folder):
-        _check_same_run(folder, stored, settings)
-    else:  # An attempt that failed before its first checkpoint binds nobody.
+        kept = format_1.earlier_defaults(stored, settings["recipe"])
+        record |= {"format_version": stored["format_version"], "recipe": settings["recipe"] | kept}
+        _check_same_run(folder, stored, record)
+    elif stored != record:  # An attempt that failed before its first checkpoint binds nobody.
         for vocabulary in folder.glob("vocabulary-*.model"):
             vocabulary.unlink()
-    with replacing(folder / _CONFIG) as partial:
-        partial.write_text(json.dumps(record, indent=2) + "\n")
+    if stored != record:
+        with replacing(folder / _CONFIG) as partial:
+            partial.write_text(json.dumps(record, indent=2) + "\n")
+    return kept
 
 
 def _has_results(folder: Path) -> bool:
@@ -75,7 +83,7 @@ def _read(folder: Path) -> dict[str, Any] | None:
     except (FileNotFoundError, ValueError):
         return None
     is_ours = isinstance(stored, dict) and {"format_version", "recipe", "data"} <= stored.keys()
-    return stored if is_ours else None
+    return format_1.completed(stored) if is_ours else None
 
 
 def _differences(stored: dict[str, Any], settings: dict[str, Any]) -> Iterator[str]:

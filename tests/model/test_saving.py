@@ -42,9 +42,14 @@ def test_a_clone_keeps_the_tokenizers(model):
     assert_same_model(clone, model)
 
 
-def test_tied_stays_tied_and_training_goes_on_where_it_was(tmp_path):
+@pytest.mark.parametrize(
+    "make",
+    [keras.optimizers.Adam, kt.Recipe.preset("tiny", warmup_steps=1).optimizer],
+    ids=["adam", "tiny"],
+)
+def test_tied_stays_tied_and_training_goes_on_where_it_was(tmp_path, make):
     model, labels = support.small_model(), INPUTS["target"]
-    model.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    model.compile(make(), keras.losses.SparseCategoricalCrossentropy(from_logits=True))
     model.train_on_batch(INPUTS, labels)
     model.save(tmp_path / "m.keras")
     loaded = keras.saving.load_model(tmp_path / "m.keras")

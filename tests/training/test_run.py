@@ -223,6 +223,12 @@ def test_init_fine_tunes_in_half_precision_under_a_time_budget(finished, tmp_pat
     assert json.loads((tmp_path / "config.json").read_text())["init"]["parameters"] > 0
 
 
+def test_muon_learns_in_float16(tmp_path):
+    runs.train(tmp_path, recipe={"algorithm": "muon", "precision": "mixed_float16"})
+    first, *_, last = runs.log(tmp_path)
+    assert last["loss"] < 0.7 * first["loss"]
+
+
 @pytest.mark.tensorflow
 def test_a_mirrored_run_with_a_character_source_resumes_exactly(tmp_path, mirrored):
     recipe = {"steps": 7, "source_vocab_kind": "char", "accumulation": 1, "ema_momentum": None}

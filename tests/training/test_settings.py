@@ -1,11 +1,14 @@
 from pathlib import Path
 
+import keras
 import pytest
 
 import keras_transformer as kt
 from keras_transformer.training.budget import Budget
 from keras_transformer.training.checkpoints import Progress
 from keras_transformer.training.strategies import make_strategy
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 def read(tmp_path, text, **arguments):
@@ -32,6 +35,8 @@ def test_a_config_file_changes_its_preset(tmp_path):
         ("[recipe]\nsteps = true", "`steps`.*must be int, not True"),
         ("[recipe]\nsteps = 5\nepochs = 1", "only one of epochs and steps"),
         ('{"recipe": {"seed": null}}', "`seed`.*must be int, not None"),
+        ("[recipe]\nweight_decay = -1", "`weight_decay` must be 0 or more"),
+        ("[recipe]\nweight_decay = nan", "`weight_decay` must be 0 or more"),
         ("model = 3", "must be a table"),
         ("steps: 5", "not valid TOML.*line 1"),
     ],
@@ -62,6 +67,15 @@ def test_annealing_reaches_the_peak_and_ends_at_zero_whatever_the_budget(steps):
     assert rates[:peak] == sorted(rates[:peak]) and rates[peak:] == sorted(rates[peak:])[::-1]
 
 
+@pytest.mark.parametrize(("decay", "kept"), [(0.2, 0.9), (0, 1.0)])
+def test_tinys_weight_decay_shrinks_only_the_matrices(decay, kept):
+    recipe = kt.Recipe.preset("tiny", learning_rate=0.5, warmup_steps=1, weight_decay=decay)
+    shapes = {"kernel": (2, 3), "bias": (3,), "embeddings": (2, 3), "table": (2, 3)}
+    weights = [keras.Variable(keras.ops.ones(shape), name=name) for name, shape in shapes.items()]
+    recipe.optimizer().apply([keras.ops.zeros(shape) for shape in shapes.values()], weights)
+    assert [weight.numpy().mean() for weight in weights] == pytest.approx([kept, 1, 1, 1])
+
+
 @pytest.mark.tensorflow
 @pytest.mark.parametrize(
     ("config", "words"),
@@ -82,7 +96,13 @@ def test_a_bad_cluster_is_refused(monkeypatch, config, words):
 
 
 def test_the_papers_recipe_is_a_valid_config_file():
-    config, recipe = kt.read_config(Path(__file__).parents[2] / "examples" / "wmt14_base.toml")
+    config, recipe = kt.read_config(EXAMPLES / "wmt14_base.toml")
     assert config == kt.TransformerConfig.preset("base")
     assert recipe.batch_tokens * recipe.accumulation == 25_000
     assert recipe.learning_rate == pytest.approx((512 * recipe.warmup_steps) ** -0.5, 0.01)
+
+
+def test_the_full_multi30k_recipe_keeps_tinys_size():
+    config, recipe = kt.read_config(EXAMPLES / "multi30k_full.toml")
+    assert config == kt.TransformerConfig.preset("tiny", dropout=config.dropout)
+    assert recipe.vocab_size == kt.Recipe.preset("tiny").vocab_size
