@@ -1,5 +1,3 @@
-from pathlib import Path
-
 import keras
 import pytest
 
@@ -7,8 +5,9 @@ import keras_transformer as kt
 from keras_transformer.training.budget import Budget
 from keras_transformer.training.checkpoints import Progress
 from keras_transformer.training.strategies import make_strategy
+from tests import support
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
+EXAMPLES = support.ROOT / "examples"
 
 
 def read(tmp_path, text, **arguments):
