@@ -19,8 +19,6 @@ import numpy as np
 
 import keras_transformer as kt
 
-__all__: list[str] = []
-
 Row = dict[str, Any]
 Case = tuple[Row, Row]  # A row's inputs, and its outputs when it is sent alone.
 

@@ -73,10 +73,15 @@ def entry(name: str) -> str:
     return f"### {name}\n\n```text\n" + "\n\n".join(parts) + "\n```\n"
 
 
+def section(name: str) -> str:
+    package = getattr(kt, name).__module__.split(".")[1]
+    return "serving" if package == "status" else package
+
+
 def reference() -> str:
     parts = ["# API reference\n\nEvery name is an attribute of `keras_transformer`.\n"]
     for package, title in SECTIONS.items():
-        names = [n for n in kt.__all__ if getattr(kt, n).__module__.split(".")[1] == package]
+        names = [n for n in kt.__all__ if section(n) == package]
         parts += [f"## {title}\n", *map(entry, names)]
     return "\n".join(parts)
 

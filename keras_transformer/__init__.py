@@ -1,18 +1,104 @@
-"""The Transformer for Keras 3 and TensorFlow, from layers to TF Serving."""
+"""The Transformer for Keras 3 and TensorFlow, from layers to TF Serving.
 
-from typing import TYPE_CHECKING, Any
+The names below are the public surface. Importing them also registers the layers with Keras.
+"""
 
-from keras_transformer._launch import started_as_command
 from keras_transformer._version import __version__ as __version__
+from keras_transformer.decoding.options import DecodingOptions
+from keras_transformer.decoding.runner import Scores
+from keras_transformer.decoding.search.task import Hypotheses
+from keras_transformer.errors import (
+    DataWarning,
+    DecodingWarning,
+    ExportError,
+    InputError,
+    TrainingError,
+)
+from keras_transformer.fitting.exact_fit import ExactFit
+from keras_transformer.fitting.loss import Perplexity, SequenceLoss, TokenAccuracy
+from keras_transformer.fitting.schedule import WarmupSchedule
+from keras_transformer.inspection.maps import Alignment, AttentionMaps
+from keras_transformer.inspection.sentence import attention_maps
+from keras_transformer.layers.attention import MultiHeadAttention
+from keras_transformer.layers.blocks import DecoderBlock, EncoderBlock
+from keras_transformer.layers.conversion import convert_layer
+from keras_transformer.layers.embedding import PositionalEmbedding, TokenEmbedding
+from keras_transformer.layers.feed_forward import FeedForward
+from keras_transformer.layers.positions import AlibiBias, PositionEncoding, RelativePositionBias
+from keras_transformer.layers.protocol import Decoding, NotCacheable
+from keras_transformer.layers.residual import RMSNormalization
+from keras_transformer.model.presets import TransformerConfig, build_transformer
+from keras_transformer.model.saving import load_model
+from keras_transformer.model.seq2seq import Seq2Seq
+from keras_transformer.model.translator import Translation
+from keras_transformer.pretrained.importing import import_pretrained
+from keras_transformer.pretrained.logit_bias import LogitBias
+from keras_transformer.serving.ctranslate2.export import export_ctranslate2
+from keras_transformer.serving.export import export
+from keras_transformer.serving.runtime.exported import ExportedModel
+from keras_transformer.serving.runtime.verify import Verification, verify_export
+from keras_transformer.status import Status
+from keras_transformer.text.corpus.pairs import Corpus, read_pairs
+from keras_transformer.text.dataset import make_dataset
+from keras_transformer.text.tokenizers.base import BaseTokenizer
+from keras_transformer.text.tokenizers.keras_nlp import KerasNLPTokenizer
+from keras_transformer.text.tokenizers.marian import MarianTokenizer
+from keras_transformer.text.tokenizers.sentencepiece import Tokenizer
+from keras_transformer.training.config_file import read_config
+from keras_transformer.training.recipe import Recipe
+from keras_transformer.training.run import train
 
-# Importing the package registers its layers with Keras, and so imports TensorFlow. The command
-# line alone puts that off, to answer `--help` at once and to set TensorFlow up first.
-if TYPE_CHECKING or not started_as_command():
-    from keras_transformer._api import *  # noqa: F403
-    from keras_transformer._api import __all__ as __all__
-else:
-
-    def __getattr__(name: str) -> Any:
-        import importlib
-
-        return getattr(importlib.import_module("keras_transformer._api"), name)
+__all__ = [
+    "AlibiBias",
+    "Alignment",
+    "AttentionMaps",
+    "BaseTokenizer",
+    "Corpus",
+    "DataWarning",
+    "DecoderBlock",
+    "Decoding",
+    "DecodingOptions",
+    "DecodingWarning",
+    "EncoderBlock",
+    "ExactFit",
+    "ExportError",
+    "ExportedModel",
+    "FeedForward",
+    "Hypotheses",
+    "InputError",
+    "KerasNLPTokenizer",
+    "LogitBias",
+    "MarianTokenizer",
+    "MultiHeadAttention",
+    "NotCacheable",
+    "Perplexity",
+    "PositionEncoding",
+    "PositionalEmbedding",
+    "RMSNormalization",
+    "Recipe",
+    "RelativePositionBias",
+    "Scores",
+    "Seq2Seq",
+    "SequenceLoss",
+    "Status",
+    "TokenAccuracy",
+    "TokenEmbedding",
+    "Tokenizer",
+    "TrainingError",
+    "TransformerConfig",
+    "Translation",
+    "Verification",
+    "WarmupSchedule",
+    "attention_maps",
+    "build_transformer",
+    "convert_layer",
+    "export",
+    "export_ctranslate2",
+    "import_pretrained",
+    "load_model",
+    "make_dataset",
+    "read_config",
+    "read_pairs",
+    "train",
+    "verify_export",
+]

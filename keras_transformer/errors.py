@@ -1,6 +1,8 @@
-"""The errors and warnings that the package raises on purpose."""
+"""The errors and warnings that the package raises on purpose, and checks of plain arguments."""
 
-__all__ = ["DataWarning", "DecodingWarning", "ExportError", "InputError", "TrainingError"]
+import numbers
+from collections.abc import Collection
+from typing import Any
 
 
 class InputError(ValueError):
@@ -21,3 +23,27 @@ class DataWarning(UserWarning):
 
 class DecodingWarning(UserWarning):
     """A graph decodes slowly, or its answers depend on padding."""
+
+
+def check_positive(**values: int | None) -> None:
+    """Each value is None or a whole number above zero."""
+    for name, value in values.items():
+        if value is not None and not (isinstance(value, numbers.Integral) and value > 0):
+            raise InputError(f"`{name}` must be a whole number above 0. Received: {value!r}")
+
+
+def check_rates(**values: float) -> None:
+    for name, value in values.items():
+        if not (isinstance(value, numbers.Real) and 0 <= float(value) < 1):
+            raise InputError(f"`{name}` must be at least 0 and below 1. Received: {value!r}")
+
+
+def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:
+    if value not in choices:
+        listed = ", ".join(map(repr, choices))
+        raise InputError(f"`{name}` must be one of {listed}. Received: {value!r}")
+
+
+def cause(error: object) -> str:
+    """Another library's error as one short line, to quote in ours."""
+    return " ".join(str(error).split())[:300]

@@ -8,8 +8,6 @@ from pathlib import Path
 
 from keras_transformer.errors import InputError
 
-__all__: list[str] = []
-
 PARTIAL = ".partial-"
 MODEL_FILE = "model.keras"  # in a run folder
 

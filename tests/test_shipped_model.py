@@ -7,7 +7,7 @@ import pytest
 
 import keras_transformer as kt
 from keras_transformer.cli.main import _parser
-from keras_transformer.serving.exported import read_card
+from keras_transformer.serving.runtime.exported import read_card
 from tests import support
 
 pytestmark = pytest.mark.tensorflow

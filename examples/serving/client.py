@@ -5,8 +5,6 @@ import itertools
 import sys
 from collections.abc import Callable
 
-__all__ = ["Answers", "ServerError", "main"]
-
 Answers = list[tuple[str, int]]  # Each line's text and status.
 
 STATUSES = {

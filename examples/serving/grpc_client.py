@@ -8,8 +8,6 @@ from client import Answers, ServerError, main
 from tensorflow_serving.apis.predict_pb2 import PredictRequest
 from tensorflow_serving.apis.prediction_service_pb2_grpc import PredictionServiceStub
 
-__all__ = ["translate"]
-
 
 def translate(texts: list[str], model: str, server: str, timeout: float) -> Answers:
     request = PredictRequest(model_spec={"name": model, "signature_name": "serving_default"})

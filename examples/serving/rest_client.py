@@ -8,8 +8,6 @@ import urllib.request
 
 from client import Answers, ServerError, main
 
-__all__ = ["translate"]
-
 
 def translate(texts: list[str], model: str, server: str, timeout: float) -> Answers:
     request = urllib.request.Request(

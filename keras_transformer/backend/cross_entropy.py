@@ -4,8 +4,6 @@ from keras import ops
 
 from keras_transformer.backend.tensors import NAME, Tensor
 
-__all__: list[str] = []
-
 
 def cross_entropy(labels: Tensor, logits: Tensor, smoothing: float = 0.0) -> Tensor:
     """Per position, in float32. The smoothed mass is spread over the whole vocabulary."""

@@ -18,8 +18,6 @@ from keras import ops
 
 from keras_transformer.backend.tensors import NAME, Tensor
 
-__all__: list[str] = []
-
 _module: contextvars.ContextVar[Any] = contextvars.ContextVar("kernels", default=None)
 
 
@@ -27,7 +25,7 @@ _module: contextvars.ContextVar[Any] = contextvars.ContextVar("kernels", default
 def tuned(purpose: Literal["training", "search", "xla"] | None) -> Iterator[None]:
     """With None, or on another backend than TensorFlow, the portable forms apply."""
     applies = purpose and NAME == "tensorflow"
-    token = _module.set(applies and importlib.import_module(f"{__package__}.{purpose}_kernels"))
+    token = _module.set(applies and importlib.import_module(f"{__package__}.tf.{purpose}_kernels"))
     try:
         yield
     finally:

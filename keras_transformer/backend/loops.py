@@ -15,8 +15,6 @@ from keras import ops, tree
 
 from keras_transformer.backend.tensors import NAME, Tensor, is_traced
 
-__all__: list[str] = []
-
 State = TypeVar("State")
 
 FIXED_SHAPES = NAME == "jax"
@@ -68,7 +66,7 @@ def while_loop(
 
         return jax.lax.while_loop(keep_going, advance, state)
     if NAME == "tensorflow" and any(map(is_traced, tree.flatten(state))):
-        from keras_transformer.backend.graph_loop import graph_loop
+        from keras_transformer.backend.tf.loops import graph_loop
 
         nested = functools.partial(tree.pack_sequence_as, state)
         return nested(

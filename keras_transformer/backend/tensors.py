@@ -5,8 +5,6 @@ from typing import Any, TypeAlias
 import keras
 import numpy as np
 
-__all__: list[str] = []
-
 Tensor: TypeAlias = Any
 Shape: TypeAlias = tuple[int | None, ...]
 
@@ -45,3 +43,18 @@ def nested_layers(layer: keras.Layer) -> list[keras.Layer]:
 
 def is_float(tensor: Tensor) -> bool:
     return bool(keras.backend.is_float_dtype(tensor.dtype))
+
+
+def fresh_seeds(count: Tensor) -> Tensor:
+    """`[count]` int32 seeds that a TensorFlow graph draws anew each time that it runs."""
+    import tensorflow as tf
+
+    return tf.random.uniform([count], maxval=tf.int32.max, dtype=tf.int32)
+
+
+def reseed_dropout(seed: int) -> None:
+    """On PyTorch, dropout draws from the global generator, which no checkpoint holds."""
+    if NAME == "torch":
+        import torch
+
+        torch.manual_seed(seed)

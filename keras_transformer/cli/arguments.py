@@ -5,9 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from keras_transformer.errors import InputError
-from keras_transformer.text.corpus import Corpus, read_pairs
-
-__all__: list[str] = []
+from keras_transformer.text.corpus.pairs import Corpus, read_pairs
 
 _DECODING: dict[str, tuple[type, str, str]] = {
     "beam_size": (int, "N", "hypotheses kept alive; 1 is greedy (default: 4)"),

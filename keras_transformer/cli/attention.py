@@ -6,8 +6,6 @@ from keras_transformer.cli.arguments import add_model, decoding_options
 from keras_transformer.cli.startup import library
 from keras_transformer.cli.translators import open_model
 
-__all__: list[str] = []
-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model(parser)

@@ -8,8 +8,6 @@ from keras_transformer.cli.translators import open_translator
 from keras_transformer.errors import InputError
 from keras_transformer.text.quality import corpus_scores
 
-__all__: list[str] = []
-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model(parser)

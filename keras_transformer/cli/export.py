@@ -9,9 +9,7 @@ from keras_transformer.cli.arguments import add_model, add_options, decoding_opt
 from keras_transformer.cli.startup import library
 from keras_transformer.cli.translators import open_model
 from keras_transformer.errors import InputError
-from keras_transformer.serving.layout import SIGNATURES
-
-__all__: list[str] = []
+from keras_transformer.serving.files import SIGNATURES
 
 _SAMPLING: dict[str, tuple[type, str, str]] = {
     "sample_temperature": (float, "T", "the `sample` signature's temperature"),

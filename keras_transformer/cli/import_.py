@@ -6,8 +6,6 @@ from keras_transformer.cli.startup import library
 from keras_transformer.errors import InputError
 from keras_transformer.paths import local_path
 
-__all__: list[str] = []
-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("checkpoint", metavar="NAME_OR_FOLDER", help="such as google-t5/t5-small")

@@ -14,8 +14,6 @@ from keras_transformer.cli import attention, evaluate, export, import_, train, t
 from keras_transformer.cli.startup import tuned_and_quiet
 from keras_transformer.errors import ExportError, InputError, TrainingError
 
-__all__ = ["main"]
-
 _COMMANDS = {
     "train": train,
     "translate": translate,

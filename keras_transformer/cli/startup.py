@@ -9,8 +9,6 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-__all__: list[str] = []
-
 _DEFAULTS = {
     "TF_CPP_MIN_LOG_LEVEL": "2",  # Errors still show.
     "TF_CPU_ALLOCATOR_USE_BFC": "1",  # Reuses buffers, in place of faulting in fresh pages.
@@ -37,7 +35,9 @@ for line in sys.stdin.buffer:
 
 def library() -> Any:
     """The public API, imported only now."""
-    api = importlib.import_module("keras_transformer._api")
+    api = sys.modules["keras_transformer"]
+    if not hasattr(api, "__all__"):  # The installed command has put its `__init__.py` off.
+        importlib.reload(api)
     if os.environ.get("TF_CPP_MIN_LOG_LEVEL") == "2":
         for name in ("tensorflow", "absl"):
             logging.getLogger(name).setLevel(logging.ERROR)

@@ -7,8 +7,6 @@ from keras_transformer.cli.arguments import add_corpus, add_options, corpus, giv
 from keras_transformer.cli.startup import library
 from keras_transformer.errors import InputError
 
-__all__: list[str] = []
-
 _PRESETS = ("tiny", "small", "base", "big")
 _BUDGET: dict[str, tuple[type, str, str]] = {
     "epochs": (int, "N", "passes over the data"),

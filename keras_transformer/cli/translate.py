@@ -10,9 +10,7 @@ from typing import Any
 
 from keras_transformer.cli.arguments import add_encoding, add_model
 from keras_transformer.cli.translators import open_translator
-from keras_transformer.text.lines import read_lines
-
-__all__: list[str] = []
+from keras_transformer.text.corpus.lines import read_lines
 
 _MOST_LINES = 1024
 

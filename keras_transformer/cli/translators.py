@@ -10,14 +10,12 @@ from keras_transformer.cli.arguments import decoding_options, flag
 from keras_transformer.cli.startup import library
 from keras_transformer.errors import InputError
 from keras_transformer.paths import local_path, model_export
-from keras_transformer.serving.layout import DEFAULT
-from keras_transformer.serving.status import Status
+from keras_transformer.serving.files import DEFAULT
+from keras_transformer.status import Status
 
 if TYPE_CHECKING:
     from keras_transformer.model.seq2seq import Seq2Seq
-    from keras_transformer.model.translation import Translation
-
-__all__: list[str] = []
+    from keras_transformer.model.translator import Translation
 
 
 class _Line(NamedTuple):
@@ -72,7 +70,7 @@ def _model(name: str, options: dict[str, Any]) -> tuple[Translate, int]:
     model = open_model(name)
     if "beam_size" not in options:
         options["beam_size"] = max(model.decoding.beam_size, options.get("n_best", 1))
-    translator = model._translator
+    translator = model.translator
     settings = translator.options(options)
     translator.generator.check(settings)
     done = 0
@@ -88,7 +86,10 @@ def _model(name: str, options: dict[str, Any]) -> tuple[Translate, int]:
 
 
 def _export(path: Path, options: dict[str, Any]) -> tuple[Translate, int]:
-    from keras_transformer.serving.exported import ExportedModel, read_card  # They need no Keras.
+    from keras_transformer.serving.runtime.exported import (  # They need no Keras.
+        ExportedModel,
+        read_card,
+    )
 
     signature, inputs = _signature_for(read_card(path), options)
     exported = ExportedModel(path, [signature], quick_start=True)

@@ -4,8 +4,6 @@ import argparse
 
 from keras_transformer.cli.startup import library
 
-__all__: list[str] = []
-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("export", metavar="EXPORT", help="a version, or the folder of versions")

@@ -3,89 +3,37 @@
 Nothing here leaves the graph, so all of it can be traced into an export.
 """
 
-import functools
-import warnings
-from typing import Any, NamedTuple
+from typing import Any
 
-import keras
 import numpy as np
 from keras import ops
 
-from keras_transformer.backend import kernels, loops
+from keras_transformer.backend import kernels
 from keras_transformer.backend.tensors import NAME, Tensor
-from keras_transformer.decoding.graph import Graph
 from keras_transformer.decoding.options import DecodingOptions
-from keras_transformer.decoding.probe import Probe
-from keras_transformer.decoding.search import rows_per_sentence, search
-from keras_transformer.decoding.source import (
-    Arrays,
-    Source,
+from keras_transformer.decoding.replay.inputs import (
     extents,
-    first_embedding,
-    position_limit,
-    table_size,
 )
+from keras_transformer.decoding.replay.replay import Replay
+from keras_transformer.decoding.search.run import rows_per_sentence, search
+from keras_transformer.decoding.search.task import Hypotheses, Task
 from keras_transformer.decoding.splitting import Splitter
-from keras_transformer.decoding.step import CachedStep, UncachedStep
-from keras_transformer.decoding.task import Hypotheses, Task
-from keras_transformer.errors import DecodingWarning, InputError
+from keras_transformer.errors import InputError
 from keras_transformer.layers.embedding import check_ids
 from keras_transformer.layers.protocol import Decoding
-
-__all__: list[str] = []
 
 _LENGTH_ALLOWANCE = 10
 _PROMPT_ALLOWANCE = 64  # A prompt's length says nothing about its continuation's.
 
 
-class SpecialIds(NamedTuple):
-    pad_id: int
-    start_id: int
-    end_id: int
-
-
-class Verdict(NamedTuple):
-    cacheable: bool
-    ignores_padding: bool
-
-
 class Generator:
     """Decodes with one model. It is a plain object, so Keras neither tracks nor saves it."""
 
-    def __init__(self, model: keras.Model, ids: SpecialIds) -> None:
-        self.graph = Graph(model)
-        self.ids = ids
-        self._model = model
-        self.source = Source(self.graph, ids.pad_id)
-        self.max_target_length = position_limit(self.graph.target_calls)
-        self.sample: Arrays = {}  # A source that the graph is known to take, once it was tried.
-        self._warned: set[str] = set()
+    def __init__(self, replay: Replay) -> None:
+        self.replay, self._model = replay, replay.model
 
-    @property
-    def decoder_only(self) -> bool:
-        return not self.source.inputs
-
-    @functools.cached_property
-    def verdict(self) -> Verdict:
-        """What a trial on a tiny input showed. Each fault is warned of once."""
-        with loops.eager_scope():
-            probe = Probe(self.graph, self.source, self.ids.pad_id)
-            slow, padding = probe.why_not_cacheable(), probe.why_padding_matters()
-        self.sample = probe.sample
-        if slow:
-            self._warn(f"Decoding without a cache, which is correct but slow: {slow}.")
-        if padding:
-            self._warn(f"Answers depend on the source's padding, and so on the batch: {padding}.")
-        return Verdict(cacheable=not slow, ignores_padding=not padding)
-
-    def forget_verdict(self) -> None:
-        """Training can wake a layer that the trial saw do nothing."""
-        self.__dict__.pop("verdict", None)
-
-    def _warn(self, message: str) -> None:
-        if message not in self._warned:
-            self._warned.add(message)
-            warnings.warn(message, DecodingWarning, stacklevel=2)
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.replay, name)
 
     def check(self, options: DecodingOptions) -> None:
         check_ids(np.array(options.banned_tokens), self.graph.vocab_size, "`banned_tokens`")
@@ -94,19 +42,6 @@ class Generator:
                 f"max_length={options.max_length} is more than the decoder's learned position "
                 f"table holds ({self.max_target_length})."
             )
-
-    def check_arrays(self, inputs: Any, labels: Any, ignored_label: int | None) -> None:
-        """Compiled code cannot see ids out of range, and on JAX it would read them as NaN."""
-        named = inputs if isinstance(inputs, dict) else {}
-        sides = {"target": self.graph.target_calls}
-        if self.source.takes_ids:
-            sides["source"] = self.graph.source_calls
-        for name, calls in sides.items():
-            embedding = first_embedding(calls)
-            if embedding is not None and isinstance(named.get(name), np.ndarray):
-                check_ids(named[name], table_size(embedding), f"layer '{embedding.name}'")
-        if isinstance(labels, np.ndarray):
-            check_ids(labels[labels != ignored_label], self.graph.vocab_size, "the labels")
 
     def request(
         self, source: dict[str, Tensor], forced: Tensor, seeds: Tensor, options: DecodingOptions
@@ -160,14 +95,9 @@ class Generator:
     ) -> Hypotheses:
         """Searches all rows as one batch, and pads their tokens to `time`."""
         steps = self.steps_needed(request) if capacity is None else capacity
-        task = Task(options, *self.ids, capacity=steps, **request["rows"])
+        task = Task(options, *self.replay.ids, capacity=steps, **request["rows"])
         decoding = Decoding(task.batch_size, rows_per_sentence(options), steps)
-        source = self.source.with_declared_shapes(request["source"])
-        step: CachedStep | UncachedStep
-        if self.verdict.cacheable:
-            step = CachedStep(self.graph, source, decoding)
-        else:
-            step = UncachedStep(self.graph, source, decoding, self.ids.pad_id)
+        step = self.replay.step(request["source"], decoding)
         return search(step, step.empty_cache, task, time)
 
     @property
@@ -184,10 +114,6 @@ class Generator:
         """Whether a source may be padded to a fixed length, and searched with a fixed cache."""
         return self._can_trim and self.verdict.cacheable
 
-    def shifted(self, labels: Tensor) -> Tensor:
-        """The decoder's input for teacher forcing."""
-        return ops.pad(labels, [[0, 0], [1, 0]], constant_values=self.ids.start_id)[:, :-1]
-
     def log_probs(self, source: dict[str, Tensor], labels: Tensor) -> Tensor:
         """Of each label, `[batch, time]`; zero at padding."""
         time = ops.shape(labels)[1]
@@ -203,8 +129,7 @@ class Generator:
         return self._splitter.run(piece, batch, extents(labels, self.ids.pad_id))
 
     def _log_probs(self, source: dict[str, Tensor], labels: Tensor) -> Tensor:
-        encoded = self.graph.encode(self.source.with_declared_shapes(source))
-        logits = self.graph.decode(encoded, self.shifted(labels))[id(self.graph.logits)]
+        logits = self.replay.logits(source, labels)
         rows = ops.log_softmax(ops.cast(ops.reshape(logits, (-1, logits.shape[-1])), "float32"))
         picked = ops.reshape(kernels.pick(rows, ops.reshape(labels, (-1, 1))), ops.shape(labels))
         return ops.where(ops.equal(labels, self.ids.pad_id), 0.0, picked)

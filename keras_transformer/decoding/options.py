@@ -6,10 +6,7 @@ import math
 import numbers
 from typing import Any
 
-from keras_transformer.errors import InputError
-from keras_transformer.layers.base import check_choice, check_positive
-
-__all__ = ["DecodingOptions"]
+from keras_transformer.errors import InputError, check_choice, check_positive
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

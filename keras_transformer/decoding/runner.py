@@ -11,16 +11,13 @@ import numpy as np
 from keras import ops, tree
 
 from keras_transformer.backend import loops
-from keras_transformer.backend.random import fresh_seeds
-from keras_transformer.backend.tensors import NAME, Tensor, is_traced
+from keras_transformer.backend.tensors import NAME, Tensor, fresh_seeds, is_traced
 from keras_transformer.decoding.generator import Generator
 from keras_transformer.decoding.options import DecodingOptions
-from keras_transformer.decoding.source import Arrays, named, pad_rows
-from keras_transformer.decoding.task import Hypotheses
+from keras_transformer.decoding.replay.inputs import Arrays, named, pad_rows
+from keras_transformer.decoding.search.task import Hypotheses
 from keras_transformer.errors import InputError
 from keras_transformer.layers.embedding import check_ids
-
-__all__ = ["Scores"]
 
 _SEARCHED_AT_ONCE = 64  # Rows. On TensorFlow, the graph itself works in pieces.
 _SCORED_AT_ONCE = 32  # Rows; each holds logits for its whole length.
@@ -66,12 +63,12 @@ class Runner:
             return self._generate_in_graph(source, prefix, options)
         inputs = {"source": generator.source.arrays(source)}
         if prefix is not None:
-            inputs["forced"] = self._forced(prefix)  # type: ignore[assignment]
+            inputs["forced"] = self._forced(prefix)
         count = _batch_size(inputs)
         if not count:
             return _no_hypotheses(options)
         seeds = row_seeds(options.seed, count) if seeds is None else seeds
-        inputs["seeds"] = seeds  # type: ignore[assignment]
+        inputs["seeds"] = seeds
         size = count if NAME == "tensorflow" else _SEARCHED_AT_ONCE
         pieces = [self._search(piece, options) for piece in _pieces(inputs, size)]
         return _joined(pieces, generator.ids.pad_id)

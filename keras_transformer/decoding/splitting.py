@@ -8,9 +8,7 @@ import keras
 from keras import ops
 
 from keras_transformer.backend.tensors import NAME, Tensor
-from keras_transformer.decoding.source import Source, extents
-
-__all__: list[str] = []
+from keras_transformer.decoding.replay.inputs import Source, extents
 
 _MOST_ROWS, _MOST_POSITIONS = 32, 2048  # In a piece, padding included.
 
@@ -27,7 +25,7 @@ class Splitter:
         """`function(batch)`. Off TensorFlow, `Runner` has cut a large request up already."""
         if NAME != "tensorflow":
             return function(batch)
-        from keras_transformer.backend.pieces import in_pieces
+        from keras_transformer.backend.tf.loops import in_pieces
 
         # Read once, out here: pieces that touched variables would have to wait for each other.
         weights = [(weight, ops.copy(weight)) for weight in self.model.weights]

@@ -1,3 +1,1 @@
 """What `model.fit` needs to be exact per token, on any number of devices."""
-
-__all__: list[str] = []

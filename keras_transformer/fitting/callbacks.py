@@ -12,8 +12,6 @@ from keras import ops
 from keras_transformer.backend.tensors import NAME
 from keras_transformer.fitting.cluster import Cluster
 
-__all__: list[str] = []
-
 
 def inner_optimizer(optimizer: Any) -> Any:
     """The optimizer itself, if loss scaling has wrapped it."""

@@ -11,8 +11,6 @@ import numpy as np
 
 from keras_transformer.errors import InputError, TrainingError
 
-__all__: list[str] = []
-
 _CHUNK_WORDS = 2**24
 _UNKNOWN_LENGTH = -2  # As `tf.data` has it.
 

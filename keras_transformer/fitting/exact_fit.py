@@ -15,11 +15,10 @@ from keras_transformer.layers.masks import mask_of
 if TYPE_CHECKING:
     from keras import Model as _Model
 
-    from keras_transformer.fitting.replicas import Replicas
+    from keras_transformer.fitting.tf.replicas import Replicas
 else:
     _Model = object
 
-__all__ = ["ExactFit"]
 
 _ON_TENSORFLOW = NAME == "tensorflow"
 
@@ -107,7 +106,7 @@ class ExactFit(_Model):
     if _ON_TENSORFLOW:
 
         def _replicas(self) -> "Replicas":
-            from keras_transformer.fitting.replicas import Replicas
+            from keras_transformer.fitting.tf.replicas import Replicas
 
             if self._replicas_made is None:
                 self._replicas_made = Replicas(self)

@@ -6,9 +6,8 @@ import keras
 from keras import ops
 
 from keras_transformer.backend.tensors import Tensor
-from keras_transformer.layers.base import check_positive, register
-
-__all__ = ["WarmupSchedule"]
+from keras_transformer.errors import check_positive
+from keras_transformer.layers.base import register
 
 
 @register

@@ -9,10 +9,7 @@ from keras import ops
 
 from keras_transformer.backend.tensors import NAME, Tensor
 from keras_transformer.fitting.exact_fit import ExactFit
-from keras_transformer.fitting.loss import SequenceLoss, per_token
-from keras_transformer.fitting.metrics import Perplexity, TokenAccuracy
-
-__all__: list[str] = []
+from keras_transformer.fitting.loss import Perplexity, SequenceLoss, TokenAccuracy, per_token
 
 _MEAN = "mean_with_sample_weight"
 
@@ -72,7 +69,7 @@ class TokenFit(ExactFit):
 
     def _shorter_step(self) -> Any:
         """Only where nobody asks to see the logits."""
-        from keras_transformer.fitting.tied_step import TiedStep
+        from keras_transformer.fitting.tf.tied_step import TiedStep
 
         hooks = ("call", "compute_loss", "compute_metrics")
         owners = {getattr(self, name).__module__.partition(".")[0] for name in hooks}

@@ -1,3 +1,1 @@
 """Shows where a model attends: weights, word alignments and heat maps."""
-
-__all__: list[str] = []

@@ -8,11 +8,9 @@ import numpy as np
 from keras import ops
 
 from keras_transformer.backend.tensors import Tensor, nested_layers
-from keras_transformer.decoding.graph import Call, Graph, Values, replay
+from keras_transformer.decoding.replay.graph import Call, Graph, Values, replay
 from keras_transformer.layers.attention import MultiHeadAttention
 from keras_transformer.layers.blocks import DecoderBlock, EncoderBlock
-
-__all__: list[str] = []
 
 KINDS = ("encoder", "decoder", "cross")
 

@@ -9,14 +9,11 @@ from keras import ops, tree
 
 from keras_transformer.decoding.options import DecodingOptions
 from keras_transformer.errors import DataWarning, InputError
-from keras_transformer.inspection.maps import AttentionMaps
+from keras_transformer.inspection.maps import AttentionMaps, Word, merge_pieces, single_pieces
 from keras_transformer.inspection.recording import record_weights
-from keras_transformer.inspection.words import Word, merge_pieces, single_pieces
 from keras_transformer.layers.embedding import check_ids
 from keras_transformer.model.seq2seq import Seq2Seq
-from keras_transformer.text.tokenizer import BaseTokenizer
-
-__all__ = ["attention_maps"]
+from keras_transformer.text.tokenizers.base import BaseTokenizer
 
 
 class _Side(NamedTuple):
@@ -38,10 +35,10 @@ def attention_maps(
     """
     if not isinstance(model, Seq2Seq):
         raise InputError(f"`model` must be a Seq2Seq; see `from_model`. Received: {model!r:.60}")
-    generator, options = model._translator.generator, model._translator.options(decoding_options)
+    replay, options = model.replay, model.translator.options(decoding_options)
     row = _source_row(model, text, options)
-    prompt = _prompt(model, row) if generator.decoder_only else []
-    source = {} if generator.decoder_only else generator.source.arrays(_batch_of_one(row))
+    prompt = _prompt(model, row) if replay.decoder_only else []
+    source = {} if replay.decoder_only else replay.source.arrays(_batch_of_one(row))
     written = _search(model, row, options) if target is None else _given(model, target)
     labels = [*prompt, *written]
     decoder_input = [model.start_id, *labels[:-1]]
@@ -54,7 +51,7 @@ def attention_maps(
         translation=model.tokenizer and model.tokenizer.decode([written])[0],
         _source_words=source_side.words,
         _target_words=target_side.words,
-        **record_weights(generator.graph, *tensors),
+        **record_weights(replay.graph, *tensors),
     )
 
 
@@ -65,9 +62,9 @@ def _source_row(model: Seq2Seq, text: Any, options: DecodingOptions) -> Any:
         return text
     if model.source_tokenizer is None:
         raise InputError("This model has no tokenizer for its source. Pass ids or features.")
-    limit = model._translator.source_limit(options)
-    (ids,), (cut,) = model._translator.source_ids([text], limit)
-    if not ids and not model._translator.generator.decoder_only:
+    limit = model.translator.source_limit(options)
+    (ids,), (cut,) = model.translator.source_ids([text], limit)
+    if not ids and not model.replay.decoder_only:
         raise InputError("`text` is blank. Give a sentence to translate.")
     if cut:
         message = f"The text was cut to {limit} tokens (`max_source_length`)."
@@ -86,17 +83,17 @@ def _prompt(model: Seq2Seq, row: Any) -> list[int]:
 
 
 def _search(model: Seq2Seq, row: Any, options: DecodingOptions) -> list[int]:
-    translator = model._translator
-    opening = () if translator.generator.decoder_only else _target_start(model)
+    translator = model.translator
+    opening = () if model.replay.decoder_only else _target_start(model)
     found = translator.runner.generate(_batch_of_one(row), [opening] if opening else None, options)
     return _unpadded_ids(model, "target", found.tokens[0, 0])
 
 
 def _given(model: Seq2Seq, target: Any) -> list[int]:
     if isinstance(target, str):
-        (ids,) = model._translator.label_ids([target])
+        (ids,) = model.translator.label_ids([target])
         # A decoder-only model's opening is already at the head of its prompt.
-        return ids[len(_target_start(model)) :] if model._translator.generator.decoder_only else ids
+        return ids[len(_target_start(model)) :] if model.replay.decoder_only else ids
     if not (ids := _unpadded_ids(model, "target", target)):
         raise InputError("`target` holds no tokens. Leave it out to see the model's own.")
     return ids
@@ -110,14 +107,14 @@ def _unpadded_ids(model: Seq2Seq, name: str, row: Any) -> list[int]:
     ids = ops.convert_to_numpy(row) if ops.is_tensor(row) else np.asarray(row)
     if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
         raise InputError(f"`{name}` must be a string or one row of ids. Received: {row!r:.60}")
-    check_ids(ids, model._translator.generator.graph.vocab_size, f"`{name}`")
+    check_ids(ids, model.replay.graph.vocab_size, f"`{name}`")
     return ids[ids != model.pad_id].tolist()
 
 
 def _source_side(model: Seq2Seq, source: dict[str, np.ndarray]) -> _Side:
     if not source:
         return _Side([], [])
-    described, row = model._translator.generator.source, source["source"][0]
+    described, row = model.replay.source, source["source"][0]
     if not described.takes_ids:
         positions = list(map(str, range(len(row))))
         return _Side(positions, single_pieces(positions, range(len(row))))

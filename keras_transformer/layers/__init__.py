@@ -1,3 +1,1 @@
 """The paper's building blocks, on `keras.ops` alone."""
-
-__all__: list[str] = []

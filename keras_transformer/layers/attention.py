@@ -7,14 +7,12 @@ from keras import ops
 
 from keras_transformer.backend import kernels
 from keras_transformer.backend.tensors import Shape, Tensor
-from keras_transformer.errors import InputError
+from keras_transformer.errors import InputError, check_positive, check_rates
 from keras_transformer.layers import masks
 from keras_transformer.layers.base import (
     Dropout,
     apply_dense,
     built_dense,
-    check_positive,
-    check_rates,
     inherited,
     register,
     sequence_width,
@@ -22,8 +20,6 @@ from keras_transformer.layers.base import (
 from keras_transformer.layers.cached_attention import start_cross_attention, start_self_attention
 from keras_transformer.layers.positions import positions_of, rotate
 from keras_transformer.layers.protocol import Decoding, LayerStep, NotCacheable
-
-__all__ = ["MultiHeadAttention"]
 
 
 @register

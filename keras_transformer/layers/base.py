@@ -1,7 +1,6 @@
 """What all of our layers share: registration, argument checks and how children are made."""
 
-import numbers
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -10,8 +9,6 @@ from keras import ops
 from keras_transformer.backend import kernels
 from keras_transformer.backend.tensors import Shape, Tensor
 from keras_transformer.errors import InputError
-
-__all__: list[str] = []
 
 register = keras.saving.register_keras_serializable("keras_transformer")
 
@@ -49,25 +46,6 @@ def per_position(function: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor
     known = inputs.shape[1:-1]  # With these, no shape needs to be worked out as the graph runs.
     leading = (-1, *known) if all(known) and len(inputs.shape) > 1 else ops.shape(inputs)[:-1]
     return ops.reshape(outputs, (*leading, outputs.shape[-1]))
-
-
-def check_positive(**values: int | None) -> None:
-    """Each value is None or a whole number above zero."""
-    for name, value in values.items():
-        if value is not None and not (isinstance(value, numbers.Integral) and value > 0):
-            raise InputError(f"`{name}` must be a whole number above 0. Received: {value!r}")
-
-
-def check_rates(**values: float) -> None:
-    for name, value in values.items():
-        if not (isinstance(value, numbers.Real) and 0 <= float(value) < 1):
-            raise InputError(f"`{name}` must be at least 0 and below 1. Received: {value!r}")
-
-
-def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:
-    if value not in choices:
-        listed = ", ".join(map(repr, choices))
-        raise InputError(f"`{name}` must be one of {listed}. Received: {value!r}")
 
 
 def sequence_width(name: str, shape: Shape, expected: int | None = None) -> int:

@@ -8,12 +8,9 @@ import keras
 from keras import ops
 
 from keras_transformer.backend.tensors import Shape, Tensor
-from keras_transformer.errors import InputError
+from keras_transformer.errors import InputError, check_choice, check_positive, check_rates
 from keras_transformer.layers.attention import MultiHeadAttention
 from keras_transformer.layers.base import (
-    check_choice,
-    check_positive,
-    check_rates,
     inherited,
     register,
     sequence_width,
@@ -26,8 +23,6 @@ from keras_transformer.layers.feed_forward import (
 )
 from keras_transformer.layers.protocol import Decoding, LayerStep, NotCacheable
 from keras_transformer.layers.residual import NORMALIZATIONS, Residual, make_normalization
-
-__all__ = ["DecoderBlock", "EncoderBlock"]
 
 Attend = Callable[..., Tensor]
 

@@ -21,8 +21,6 @@ from keras_transformer.layers.protocol import Decoding, LayerStep
 if TYPE_CHECKING:
     from keras_transformer.layers.attention import MultiHeadAttention
 
-__all__: list[str] = []
-
 
 def start_self_attention(
     layer: "MultiHeadAttention", decoding: Decoding, one_input: bool

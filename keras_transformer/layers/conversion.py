@@ -16,8 +16,6 @@ from keras_transformer.layers.attention import MultiHeadAttention
 from keras_transformer.layers.blocks import DecoderBlock, EncoderBlock
 from keras_transformer.layers.feed_forward import Activation
 
-__all__ = ["convert_layer"]
-
 _PROJECTIONS = ("query_dense", "key_dense", "value_dense", "output_dense")
 _LACKING = (
     "use_gate",

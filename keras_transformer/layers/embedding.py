@@ -10,19 +10,15 @@ from keras import ops
 
 from keras_transformer.backend import kernels
 from keras_transformer.backend.tensors import Shape, Tensor, concrete_values, is_float
-from keras_transformer.errors import InputError
+from keras_transformer.errors import InputError, check_positive, check_rates
 from keras_transformer.layers.base import (
     Dropout,
-    check_positive,
-    check_rates,
     inherited,
     per_position,
     register,
 )
 from keras_transformer.layers.positions import PositionEncoding
 from keras_transformer.layers.protocol import Decoding, LayerStep
-
-__all__ = ["PositionalEmbedding", "TokenEmbedding"]
 
 
 def check_ids(ids: np.ndarray, vocab_size: int, owner: str) -> None:

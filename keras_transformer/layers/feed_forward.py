@@ -6,20 +6,16 @@ from typing import Any
 import keras
 
 from keras_transformer.backend.tensors import Shape, Tensor
-from keras_transformer.errors import InputError
+from keras_transformer.errors import InputError, check_positive, check_rates
 from keras_transformer.layers.base import (
     Dropout,
     apply_dense,
     built_dense,
-    check_positive,
-    check_rates,
     inherited,
     per_position,
     register,
     sequence_width,
 )
-
-__all__ = ["FeedForward"]
 
 Activation = str | Callable[[Tensor], Tensor]
 

@@ -8,8 +8,6 @@ from keras import ops
 from keras_transformer.backend.tensors import HIDDEN, Shape, Tensor
 from keras_transformer.errors import InputError
 
-__all__: list[str] = []
-
 
 def visible_keys(attention_mask: Tensor, *padding_masks: Tensor) -> Tensor:
     """Where all the given masks allow attention; None if there is none."""

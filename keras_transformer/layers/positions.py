@@ -1,5 +1,10 @@
-"""Positions that are added to a sequence, or that rotate queries and keys."""
+"""Positions: added to a sequence, rotated into queries and keys, or as a bias on their scores.
 
+A bias is a node of the graph, handed to each block as `attention_bias`. One table can thus serve a
+whole stack without being shared between nested layers, which Keras cannot reload reliably.
+"""
+
+import math
 from typing import Any
 
 import keras
@@ -7,11 +12,9 @@ import numpy as np
 from keras import ops
 
 from keras_transformer.backend.tensors import Shape, Tensor
-from keras_transformer.errors import InputError
-from keras_transformer.layers.base import check_choice, check_positive, register, sequence_width
+from keras_transformer.errors import InputError, check_choice, check_positive
+from keras_transformer.layers.base import register, sequence_width
 from keras_transformer.layers.protocol import Decoding, LayerStep
-
-__all__ = ["PositionEncoding"]
 
 KINDS = ("sinusoidal", "sinusoidal_halves", "learned")
 
@@ -107,3 +110,128 @@ class PositionEncoding(keras.Layer):
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "kind": self.kind, "max_length": self.max_length}
+
+
+class _PositionBias(keras.Layer):
+    def __init__(self, num_heads: int, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        check_positive(num_heads=num_heads)
+        self.num_heads = num_heads
+
+    def build(self, inputs_shape: Shape) -> None:
+        sequence_width("inputs", inputs_shape)
+
+    def _of_offsets(self, offsets: Tensor) -> Tensor:
+        """`[queries, keys]` of key position minus query position -> `[heads, queries, keys]`."""
+        raise NotImplementedError
+
+    def _between(self, queries: Tensor, keys: Tensor) -> Tensor:
+        bias = self._of_offsets(keys[None, :] - queries[:, None])
+        return ops.cast(bias[None], self.compute_dtype)
+
+    def call(self, inputs: Tensor) -> Tensor:
+        positions = positions_of(inputs)
+        return self._between(positions, positions)
+
+    def start_decoding(self, decoding: Decoding, inputs: Tensor) -> tuple[LayerStep, Any]:
+        def step(index: Tensor, cache: Any, inputs: Tensor) -> tuple[Tensor, Any]:
+            return self._between(ops.reshape(index, (1,)), decoding.slots(index)), cache
+
+        return step, ()
+
+    def compute_mask(self, inputs: Tensor, previous_mask: Tensor) -> None:
+        return None
+
+    def compute_output_shape(self, inputs_shape: Shape) -> Shape:
+        return (1, self.num_heads, inputs_shape[1], inputs_shape[1])
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "num_heads": self.num_heads}
+
+
+@register
+class AlibiBias(_PositionBias):
+    """ALiBi (Press et al., 2022): each head lowers a score in proportion to the distance.
+
+    Args:
+        num_heads: The heads of the attention that takes this bias.
+
+    Takes `[batch, time, width]`, of which only the length counts, and returns
+    `[1, heads, time, time]`.
+    """
+
+    def _of_offsets(self, offsets: Tensor) -> Tensor:
+        slopes = ops.convert_to_tensor(_alibi_slopes(self.num_heads), "float32")
+        return -slopes[:, None, None] * ops.cast(ops.abs(offsets), "float32")
+
+
+def _alibi_slopes(num_heads: int) -> np.ndarray:
+    """A geometric series for a power of two; further heads fall between its members."""
+    whole = 2 ** int(math.log2(num_heads))
+    steps = np.concatenate([np.arange(1, whole + 1), np.arange(num_heads - whole) + 0.5])
+    return (2.0 ** (-8 * steps / whole)).astype("float32")
+
+
+@register
+class RelativePositionBias(_PositionBias):
+    """T5's bias (Raffel et al., 2020): a learned number per head and bucket of distances.
+
+    Args:
+        num_heads: The heads of the attention that takes this bias.
+        num_buckets: Rows of the table. Near distances have one each; far ones share them.
+        max_distance: From here on, all distances share the last bucket.
+        bidirectional: Whether later keys have buckets of their own. False for a decoder.
+
+    Takes `[batch, time, width]`, of which only the length counts, and returns
+    `[1, heads, time, time]`.
+    """
+
+    def __init__(
+        self,
+        num_heads: int,
+        num_buckets: int = 32,
+        max_distance: int = 128,
+        bidirectional: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(num_heads, **kwargs)
+        check_positive(num_buckets=num_buckets, max_distance=max_distance)
+        self.num_buckets = num_buckets
+        self.max_distance = max_distance
+        self.bidirectional = bidirectional
+        self._buckets_per_side = num_buckets // 2 if bidirectional else num_buckets
+        if not 0 < self._buckets_per_side // 2 < max_distance:
+            raise InputError(
+                "Each direction needs at least 2 buckets, and fewer than twice `max_distance`. "
+                f"Received: num_buckets={num_buckets}, max_distance={max_distance}"
+            )
+
+    def build(self, inputs_shape: Shape) -> None:
+        super().build(inputs_shape)
+        self.table = self.add_weight(
+            name="table", shape=(self.num_buckets, self.num_heads), initializer="random_normal"
+        )
+
+    def _of_offsets(self, offsets: Tensor) -> Tensor:
+        clipped = ops.clip(offsets, -self.max_distance, self.max_distance)
+        buckets = ops.take(self._bucket_by_offset(), clipped + self.max_distance, axis=0)
+        return ops.transpose(ops.take(self.table, buckets, axis=0), (2, 0, 1))
+
+    def _bucket_by_offset(self) -> np.ndarray:
+        """Looked up, not computed in the graph, where a logarithm rounds by backend."""
+        offsets = np.arange(-self.max_distance, self.max_distance + 1)
+        distance = np.abs(offsets) if self.bidirectional else np.maximum(-offsets, 0)
+        count = self._buckets_per_side
+        exact = count // 2
+        growth = np.log2(np.maximum(distance, 1) / exact) / np.log2(self.max_distance / exact)
+        shared = np.minimum(exact + np.floor(growth * (count - exact) + 1e-9), count - 1)
+        later = count * (offsets > 0) if self.bidirectional else 0
+        return (np.where(distance < exact, distance, shared) + later).astype("int32")
+
+    def get_config(self) -> dict[str, Any]:
+        return {
+            **super().get_config(),
+            "num_buckets": self.num_buckets,
+            "max_distance": self.max_distance,
+            "bidirectional": self.bidirectional,
+        }

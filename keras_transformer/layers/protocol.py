@@ -10,8 +10,6 @@ import keras
 from keras_transformer.backend import kernels, loops
 from keras_transformer.backend.tensors import Tensor
 
-__all__ = ["Decoding", "NotCacheable"]
-
 LayerStep: TypeAlias = Callable[..., tuple[Tensor, Any]]
 
 

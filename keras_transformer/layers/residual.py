@@ -9,8 +9,6 @@ from keras_transformer.backend import kernels
 from keras_transformer.backend.tensors import Shape, Tensor
 from keras_transformer.layers.base import Dropout, inherited, register
 
-__all__ = ["RMSNormalization"]
-
 NORMALIZATIONS = ("layer", "rms")
 
 

@@ -1,3 +1,1 @@
 """The sequence-to-sequence model and its presets."""
-
-__all__: list[str] = []

@@ -9,9 +9,7 @@ from keras import ops
 from keras_transformer.backend.tensors import Shape, Tensor
 from keras_transformer.decoding.options import DecodingOptions
 from keras_transformer.layers.base import register
-from keras_transformer.text.tokenizer import BaseTokenizer
-
-__all__: list[str] = []
+from keras_transformer.text.tokenizers.base import BaseTokenizer
 
 
 @register

@@ -17,10 +17,8 @@ import h5py
 import keras
 import numpy as np
 
-from keras_transformer.backend.checkpoint import variable_reader
+from keras_transformer.backend.tf.checkpoint import variable_reader
 from keras_transformer.errors import InputError
-
-__all__: list[str] = []
 
 BLUEPRINT = Path("assets.extra") / "keras_model.zip"
 

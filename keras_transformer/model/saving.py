@@ -1,4 +1,4 @@
-"""Writes a large model's `.keras` file in little memory."""
+"""Writes and opens the files that hold a model."""
 
 import tempfile
 import zipfile
@@ -6,9 +6,48 @@ from pathlib import Path
 
 import keras
 
-from keras_transformer.paths import PARTIAL, replacing
+from keras_transformer.errors import InputError
+from keras_transformer.model.blueprint import unpacked
+from keras_transformer.model.seq2seq import Seq2Seq
+from keras_transformer.paths import MODEL_FILE, PARTIAL, local_path, model_export, replacing
 
-__all__: list[str] = []
+
+def load_model(path: str | Path) -> Seq2Seq:
+    """Loads a `.keras` file, a run folder's model or an export, uncompiled.
+
+    No code is run from any of them, and none of an export's graph.
+    """
+    path = local_path(path)
+    if export := model_export(path):
+        with unpacked(export) as folder:
+            return _load(folder, export)
+    file = path / MODEL_FILE if path.is_dir() else path
+    if not file.is_file():
+        raise InputError(
+            f"There is no model at {file}. Give a `.keras` file, a run folder or an export."
+        )
+    if file.suffix != ".keras" or not zipfile.is_zipfile(file):
+        raise InputError(f"{file} is not a `.keras` file, or it is incomplete.")
+    return _load(file, file)
+
+
+def _load(path: Path, origin: Path) -> Seq2Seq:
+    try:
+        model = keras.saving.load_model(path, compile=False, safe_mode=True)
+    except Exception as error:  # Damage surfaces as almost any kind of error.
+        raise InputError(f"Cannot load {origin}: {_root_cause(error)}") from error
+    if not isinstance(model, Seq2Seq):
+        raise InputError(f"{origin} holds no Seq2Seq. Wrap it with `Seq2Seq.from_model`, and save.")
+    return model
+
+
+def _root_cause(error: BaseException) -> str:
+    """Keras wraps the cause in errors that quote the model's whole config."""
+    while error.__context__ is not None and not isinstance(error, InputError):
+        if "could not be deserialized properly" not in str(error):
+            break
+        error = error.__context__
+    return " ".join(str(error).split("Full object config")[0].split())[:400]
 
 
 def save_through_disk(model: keras.Model, path: Path) -> None:

@@ -1,25 +1,21 @@
 """The model class: a functional graph that can also search, score and translate."""
 
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import keras
 
-from keras_transformer.decoding.generator import Generator, SpecialIds
-from keras_transformer.decoding.graph import named_inputs, producer
 from keras_transformer.decoding.options import DecodingOptions
-from keras_transformer.decoding.runner import Runner, Scores
-from keras_transformer.decoding.task import Hypotheses
-from keras_transformer.errors import DataWarning
+from keras_transformer.decoding.replay.graph import named_inputs, producer
+from keras_transformer.decoding.replay.replay import Replay, SpecialIds
+from keras_transformer.decoding.runner import Scores
+from keras_transformer.decoding.search.task import Hypotheses
 from keras_transformer.fitting.token_fit import TokenFit
 from keras_transformer.layers.base import register
-from keras_transformer.model.translation import Translation, Translator
+from keras_transformer.model.translator import Translation, Translator
 from keras_transformer.model.trunk import tied_trunk
 from keras_transformer.model.wiring import check_assets, with_assets
-from keras_transformer.text.tokenizer import BaseTokenizer
-
-__all__ = ["Seq2Seq"]
+from keras_transformer.text.tokenizers.base import BaseTokenizer
 
 
 @register
@@ -66,9 +62,9 @@ class Seq2Seq(TokenFit, keras.Model):
         )
         super().__init__(inputs, logits, name=name, **kwargs)
         assets = producer(self.outputs[0]).operation
-        generator = Generator(self, SpecialIds(assets.pad_id, assets.start_id, assets.end_id))
-        check_assets(assets, generator)
-        self._translator = Translator(assets, generator, Runner(self, generator))
+        self.replay = Replay(self, SpecialIds(assets.pad_id, assets.start_id, assets.end_id))
+        check_assets(assets, self.replay)
+        self.translator = Translator(assets, self.replay)
 
     @classmethod
     def from_model(cls, model: keras.Model, **kwargs: Any) -> "Seq2Seq":
@@ -85,43 +81,43 @@ class Seq2Seq(TokenFit, keras.Model):
     @property
     def tokenizer(self) -> BaseTokenizer | None:
         """The target's tokenizer, if the model has one."""
-        return self._translator.assets.tokenizer
+        return self.translator.assets.tokenizer
 
     @property
     def source_tokenizer(self) -> BaseTokenizer | None:
         """The source's tokenizer, which may be the target's; None if the model reads no text."""
-        return self._translator.source_tokenizer
+        return self.translator.source_tokenizer
 
     @property
     def pad_id(self) -> int:
-        return self._translator.assets.pad_id
+        return self.translator.assets.pad_id
 
     @property
     def start_id(self) -> int:
-        return self._translator.assets.start_id
+        return self.translator.assets.start_id
 
     @property
     def end_id(self) -> int:
-        return self._translator.assets.end_id
+        return self.translator.assets.end_id
 
     @property
     def decoding(self) -> DecodingOptions:
         """The defaults for `generate`, `translate` and `export`; saved with the model."""
-        return self._translator.assets.decoding
+        return self.translator.assets.decoding
 
     @decoding.setter
     def decoding(self, options: DecodingOptions) -> None:
-        self._translator.assets.decoding = options
+        self.translator.assets.decoding = options
 
     def fit(self, x: Any = None, y: Any = None, *args: Any, **kwargs: Any) -> Any:
         """As `keras.Model.fit`, on `make_dataset(...)` or on arrays of shifted ids and labels."""
         ignored_label = getattr(self.loss, "ignore_class", None)
-        self._translator.generator.check_arrays(x, y, ignored_label)
-        self._translator.generator.forget_verdict()
+        self.replay.check_arrays(x, y, ignored_label)
+        self.replay.forget_verdict()
         return super().fit(x, y, *args, **kwargs)
 
     def _tied_trunk(self) -> Any:
-        return tied_trunk(self, self._translator.generator.graph)
+        return tied_trunk(self, self.replay.graph)
 
     def generate(self, source: Any, *, prefix: Any = None, **options: Any) -> Hypotheses:
         """Searches for, or samples, the target's ids.
@@ -137,8 +133,7 @@ class Seq2Seq(TokenFit, keras.Model):
         Returns:
             `Hypotheses` of NumPy arrays; inside a `tf.function`, of tensors.
         """
-        translator = self._translator
-        return translator.runner.generate(source, prefix, translator.options(options))
+        return self.translator.generate(source, prefix, options)
 
     def translate(
         self, texts: Any, *, prefixes: Sequence[str] | None = None, **options: Any
@@ -150,22 +145,13 @@ class Seq2Seq(TokenFit, keras.Model):
             prefixes: For each, text that its output must begin with.
             **options: See `DecodingOptions`.
         """
-        best = [found[0] for found in self.translate_n_best(texts, prefixes=prefixes, **options)]
-        settings = self._translator.options(options)
-        if cut := [at for at, found in enumerate(best) if found.source_cut]:
-            limit = self._translator.source_limit(settings)
-            _warn(f"cut to {limit} tokens (`max_source_length`)", cut)
-        if settings.max_length is None and (
-            capped := [i for i, t in enumerate(best) if t.truncated]
-        ):
-            _warn("not finished at the length cap (raise `max_length`)", capped)
-        return [found.text for found in best]
+        return self.translator.best_texts(texts, prefixes, options)
 
     def translate_n_best(
         self, texts: Any, *, prefixes: Sequence[str] | None = None, **options: Any
     ) -> list[list[Translation]]:
         """As `translate`, but gives up to `n_best` outputs for each text, with their scores."""
-        return self._translator.translate(texts, prefixes, self._translator.options(options))
+        return self.translator.translate(texts, prefixes, self.translator.options(options))
 
     def score(self, source: Any, target: Any) -> Scores:
         """The log-probability of given targets, per token and per sentence.
@@ -175,23 +161,7 @@ class Seq2Seq(TokenFit, keras.Model):
             target: Strings, or ids in the form that `generate` returns: no start token, an end
                 token, then padding.
         """
-        translator = self._translator
-        if _is_text(source):
-            rows, _ = translator.source_ids(source, limit=2**31)
-            source = [
-                row or [(self.source_tokenizer or translator.tokenizer).end_id] for row in rows
-            ]
-        labels = translator.label_ids(target) if _is_text(target) else target
-        return translator.runner.score({} if source is None else source, labels)
+        return self.translator.score(source, target)
 
 
 _INPUTS = ("source", "target")
-
-
-def _is_text(rows: Any) -> bool:
-    return isinstance(rows, str | list | tuple) and any(isinstance(row, str) for row in rows)
-
-
-def _warn(what: str, indices: list[int]) -> None:
-    shown = ", ".join(map(str, indices[:5])) + (", ..." if len(indices) > 5 else "")
-    warnings.warn(f"{len(indices)} text(s) {what}: index {shown}.", DataWarning, stacklevel=3)

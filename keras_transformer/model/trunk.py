@@ -3,10 +3,8 @@
 import keras
 
 from keras_transformer.backend.tensors import nested_layers
-from keras_transformer.decoding.graph import Call, Graph
+from keras_transformer.decoding.replay.graph import Call, Graph
 from keras_transformer.layers.embedding import PositionalEmbedding, TokenEmbedding
-
-__all__: list[str] = []
 
 # Known to treat each row alone, and to add no loss.
 _STOCK = (keras.layers.Dropout, keras.layers.LayerNormalization, keras.layers.Dense)

@@ -5,15 +5,13 @@ from typing import Any
 import keras
 from keras import tree
 
-from keras_transformer.decoding.generator import Generator
-from keras_transformer.decoding.graph import producer
-from keras_transformer.decoding.source import first_embedding, table_size
+from keras_transformer.decoding.replay.graph import producer
+from keras_transformer.decoding.replay.inputs import first_embedding, table_size
+from keras_transformer.decoding.replay.replay import Replay
 from keras_transformer.errors import InputError
 from keras_transformer.layers.embedding import TokenEmbedding
 from keras_transformer.model.assets import TextAssets
-from keras_transformer.text.nlp_tokenizer import as_tokenizer
-
-__all__: list[str] = []
+from keras_transformer.text.tokenizers.keras_nlp import as_tokenizer
 
 _DEFAULT_IDS = {"pad_id": 0, "start_id": 2, "end_id": 3}
 
@@ -54,8 +52,8 @@ def _refuse_probabilities(logits: keras.KerasTensor) -> None:
         raise InputError(f"The output must be logits: take the softmax off '{last.name}'.")
 
 
-def check_assets(assets: TextAssets, generator: Generator) -> None:
-    graph = generator.graph
+def check_assets(assets: TextAssets, replay: Replay) -> None:
+    graph = replay.graph
     for name in _DEFAULT_IDS:
         value, tokenizer = getattr(assets, name), assets.tokenizer
         if not 0 <= value < graph.vocab_size:
@@ -71,8 +69,8 @@ def check_assets(assets: TextAssets, generator: Generator) -> None:
         )
     _check_embedding(first_embedding(graph.target_calls), assets.tokenizer, assets.pad_id)
     source_tokenizer = assets.source_tokenizer or assets.tokenizer
-    if generator.source.takes_ids and source_tokenizer is not None:
-        _check_embedding(generator.source.embedding, source_tokenizer, source_tokenizer.pad_id)
+    if replay.source.takes_ids and source_tokenizer is not None:
+        _check_embedding(replay.source.embedding, source_tokenizer, source_tokenizer.pad_id)
 
 
 def _check_embedding(embedding: Any, tokenizer: Any, pad_id: int) -> None:

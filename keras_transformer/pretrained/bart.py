@@ -10,10 +10,8 @@ from keras_transformer.pretrained.checkpoint import Checkpoint, Settings
 from keras_transformer.pretrained.generation import Generation
 from keras_transformer.pretrained.name_table import NameTable
 from keras_transformer.pretrained.vocabularies import byte_pairs
-from keras_transformer.text.nlp_tokenizer import KerasNLPTokenizer, import_keras_nlp
-from keras_transformer.text.tokenizer import BaseTokenizer
-
-__all__: list[str] = []
+from keras_transformer.text.tokenizers.base import BaseTokenizer
+from keras_transformer.text.tokenizers.keras_nlp import KerasNLPTokenizer, import_keras_nlp
 
 ARCHITECTURES = ("BartForConditionalGeneration", "BartModel")
 

@@ -8,8 +8,6 @@ from typing import Any
 
 from keras_transformer.errors import InputError
 
-__all__: list[str] = []
-
 _SMALL_FILES = ["*.json", "*.model", "*.spm", "merges.txt"]
 
 

@@ -5,8 +5,6 @@ from typing import Any
 from keras_transformer.decoding.options import DecodingOptions
 from keras_transformer.pretrained.checkpoint import Checkpoint, Settings
 
-__all__: list[str] = []
-
 # Settings that would change the output and have no counterpart, with the value that turns each off.
 _OFF: dict[str, Any] = {
     **dict.fromkeys(["num_beam_groups", "encoder_repetition_penalty", "guidance_scale"], 1),

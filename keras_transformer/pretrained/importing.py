@@ -13,8 +13,6 @@ from keras_transformer.pretrained.name_table import NameTable
 from keras_transformer.pretrained.tensors import open_tensors
 from keras_transformer.pretrained.vocabularies import refuse_added_tokens
 
-__all__ = ["import_pretrained"]
-
 # Each module has `ARCHITECTURES`, `check`, `tokenizers` and `logits`.
 _FAMILIES = {"t5": t5, "bart": bart, "marian": marian}
 

@@ -7,8 +7,6 @@ import keras
 from keras_transformer.backend.tensors import Shape, Tensor
 from keras_transformer.layers.base import register
 
-__all__ = ["LogitBias"]
-
 
 @register
 class LogitBias(keras.Layer):

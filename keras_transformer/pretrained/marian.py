@@ -9,12 +9,10 @@ from keras_transformer.layers.positions import PositionEncoding
 from keras_transformer.pretrained import post_norm
 from keras_transformer.pretrained.checkpoint import Checkpoint, Settings
 from keras_transformer.pretrained.generation import Generation
-from keras_transformer.pretrained.marian_tokenizer import MarianTokenizer
 from keras_transformer.pretrained.name_table import NameTable
 from keras_transformer.pretrained.vocabularies import id_table
-from keras_transformer.text.tokenizer import BaseTokenizer
-
-__all__: list[str] = []
+from keras_transformer.text.tokenizers.base import BaseTokenizer
+from keras_transformer.text.tokenizers.marian import MarianTokenizer
 
 ARCHITECTURES = ("MarianMTModel", "MarianModel")
 

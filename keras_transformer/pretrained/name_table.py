@@ -9,8 +9,6 @@ import numpy as np
 from keras_transformer.errors import InputError
 from keras_transformer.pretrained.tensors import Tensors
 
-__all__: list[str] = []
-
 _CURE = "The weights and config.json must come from the same model."
 
 

@@ -12,8 +12,6 @@ from keras_transformer.pretrained.logit_bias import LogitBias
 from keras_transformer.pretrained.name_table import NameTable
 from keras_transformer.pretrained.token_tables import TokenTables
 
-__all__: list[str] = []
-
 # (config, names, "encoder" or "decoder", that side's path in the checkpoint, token vectors)
 AddPositions = Callable[[Settings, NameTable, str, str, Tensor], Tensor]
 

@@ -6,16 +6,15 @@ import keras
 
 from keras_transformer.backend.tensors import Tensor
 from keras_transformer.layers.blocks import DecoderBlock, EncoderBlock
-from keras_transformer.layers.position_bias import RelativePositionBias
+from keras_transformer.layers.positions import RelativePositionBias
 from keras_transformer.layers.residual import RMSNormalization
 from keras_transformer.pretrained.checkpoint import Checkpoint, Settings
 from keras_transformer.pretrained.generation import Generation
 from keras_transformer.pretrained.name_table import NameTable
 from keras_transformer.pretrained.token_tables import TokenTables
 from keras_transformer.pretrained.vocabularies import t5_proto
-from keras_transformer.text.tokenizer import BaseTokenizer, Tokenizer
-
-__all__: list[str] = []
+from keras_transformer.text.tokenizers.base import BaseTokenizer
+from keras_transformer.text.tokenizers.sentencepiece import Tokenizer
 
 ARCHITECTURES = ("T5ForConditionalGeneration", "T5WithLMHeadModel", "T5Model")
 

@@ -10,8 +10,6 @@ import numpy as np
 from keras_transformer.errors import InputError
 from keras_transformer.pretrained.checkpoint import Checkpoint, first_line, from_extra
 
-__all__: list[str] = []
-
 # Each is read as float32 when it is called for, so that only one is in memory at a time.
 Tensors = dict[str, Callable[[], np.ndarray]]
 

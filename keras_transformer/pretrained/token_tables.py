@@ -8,8 +8,6 @@ from keras_transformer.layers.embedding import TokenEmbedding
 from keras_transformer.pretrained.checkpoint import Settings
 from keras_transformer.pretrained.name_table import NameTable
 
-__all__: list[str] = []
-
 _OUTPUT = "lm_head.weight"
 
 

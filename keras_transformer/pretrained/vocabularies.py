@@ -7,8 +7,6 @@ from typing import Any
 from keras_transformer.errors import InputError
 from keras_transformer.pretrained.checkpoint import Checkpoint, Settings
 
-__all__: list[str] = []
-
 _STANDARD_TOKEN = r"<(pad|/?s|unk|mask|extra_id_\d+|eop|eod)>"
 
 

@@ -1,3 +1,1 @@
 """SavedModels for TF Serving: writing, checking and calling them."""
-
-__all__: list[str] = []

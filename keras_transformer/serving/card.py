@@ -13,10 +13,8 @@ from keras_transformer._version import __version__
 from keras_transformer.errors import InputError
 from keras_transformer.model.assets import TextAssets
 from keras_transformer.model.seq2seq import Seq2Seq
-from keras_transformer.serving.layout import FORMAT_VERSION
-from keras_transformer.serving.plan import Plan
-
-__all__: list[str] = []
+from keras_transformer.serving.files import FORMAT_VERSION
+from keras_transformer.serving.graph.plan import Plan
 
 
 def card_text(model: Seq2Seq, plan: Plan, about: Mapping[str, Any] | None) -> str:
@@ -56,8 +54,8 @@ def _architecture(model: Seq2Seq) -> dict[str, Any]:
     counts = collections.Counter(json.dumps(_settings(layer)) for layer in layers)
     return {
         "parameters": model.count_params(),
-        "vocab_size": model._translator.generator.graph.vocab_size,
-        **model._translator.generator.ids._asdict(),
+        "vocab_size": model.replay.graph.vocab_size,
+        **model.replay.ids._asdict(),
         "layers": [{"count": count, **json.loads(layer)} for layer, count in counts.items()],
     }
 

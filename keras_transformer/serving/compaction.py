@@ -5,9 +5,7 @@ from typing import Any
 
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
-from keras_transformer.serving.layout import GRAPH
-
-__all__: list[str] = []
+from keras_transformer.serving.files import GRAPH
 
 
 def compact(folder: Path) -> None:

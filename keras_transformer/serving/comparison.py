@@ -8,16 +8,14 @@ from keras_transformer.decoding.options import DecodingOptions
 from keras_transformer.decoding.runner import row_seeds
 from keras_transformer.errors import ExportError
 from keras_transformer.model.seq2seq import Seq2Seq
-from keras_transformer.serving.status import Status
-
-__all__: list[str] = []
+from keras_transformer.status import Status
 
 Answers = list[tuple[Any, float]]
 
 
 def own_answers(model: Seq2Seq, inputs: dict[str, np.ndarray], options: DecodingOptions) -> Answers:
     """What the model makes of a request to `serving_default`."""
-    translator, source = model._translator, next(iter(inputs.values()))
+    translator, source = model.translator, next(iter(inputs.values()))
     seeds = row_seeds(options.seed or 0, 1).repeat(len(source))
     given: Any = source if translator.generator.decoder_only else inputs
     if model.source_tokenizer is not None:

@@ -13,20 +13,17 @@ from typing import Any
 import keras
 
 from keras_transformer.backend.tensors import NAME
-from keras_transformer.errors import InputError
+from keras_transformer.errors import InputError, cause
 from keras_transformer.model.blueprint import write_blueprint
 from keras_transformer.model.seq2seq import Seq2Seq
 from keras_transformer.paths import PARTIAL, local_path, sync, versions
 from keras_transformer.serving.card import card_text
 from keras_transformer.serving.comparison import compare, own_answers
-from keras_transformer.serving.exported import cause
-from keras_transformer.serving.layout import BATCHING, CARD, DEFAULT
-from keras_transformer.serving.limits import batching_parameters
-from keras_transformer.serving.plan import Plan
-from keras_transformer.serving.verify import verify_export
+from keras_transformer.serving.files import BATCHING, CARD, DEFAULT
+from keras_transformer.serving.graph.limits import batching_parameters
+from keras_transformer.serving.graph.plan import Plan
+from keras_transformer.serving.runtime.verify import verify_export
 from keras_transformer.serving.warm_up import Request, requests_for, write_warm_up
-
-__all__ = ["export"]
 
 
 def export(
@@ -95,7 +92,7 @@ def _write(model: Seq2Seq, plan: Plan, folder: Path) -> Request:
     import tensorflow as tf
 
     from keras_transformer.serving.compaction import compact
-    from keras_transformer.serving.signatures import Signatures
+    from keras_transformer.serving.graph.signatures import Signatures
 
     builder = Signatures(model, plan)
     signatures, module = builder.trace(), tf.Module()

@@ -11,10 +11,8 @@ import numpy as np
 
 from keras_transformer.errors import InputError
 from keras_transformer.model.seq2seq import Seq2Seq
-from keras_transformer.serving.layout import DEFAULT, WARM_UP
-from keras_transformer.serving.plan import Plan
-
-__all__: list[str] = []
+from keras_transformer.serving.files import DEFAULT, WARM_UP
+from keras_transformer.serving.graph.plan import Plan
 
 _TEXTS = ("A dog runs.", "Zwölf Boxkämpfer, 12 €", "¿Qué?  你好", "")
 
@@ -31,7 +29,7 @@ def _sample_source(model: Seq2Seq, plan: Plan) -> dict[str, np.ndarray]:
     if model.source_tokenizer is not None:
         texts = _TEXTS if plan.merges else _TEXTS[:1]
         return {"text": np.array([text.encode() for text in texts], object)}
-    generator = model._translator.generator
+    generator = model.replay
     if generator.decoder_only:
         return {"prompt": np.array([[model.end_id], [model.pad_id]], "int32")}
     cut = {
@@ -67,11 +65,11 @@ def requests_for(model: Seq2Seq, plan: Plan, signatures: dict[str, Any]) -> list
 
 def _compilations(model: Seq2Seq, plan: Plan) -> list[Request]:
     """For each compiled length, the shortest sentence that is padded to it."""
-    from keras_transformer.serving.compiled import compiled_lengths
+    from keras_transformer.serving.graph.compiled import compiled_lengths
 
-    lengths = compiled_lengths(model._translator.generator)
+    lengths = compiled_lengths(model.translator.generator)
     texts = ["a " * count for count in range(1, lengths[-1])]
-    rows, _ = model._translator.source_ids(texts, plan.limits.source_tokens)
+    rows, _ = model.translator.source_ids(texts, plan.limits.source_tokens)
     chosen = {bisect.bisect_left(lengths, len(row)): at for at, row in reversed([*enumerate(rows)])}
     wanted = [texts[at] for bucket, at in sorted(chosen.items()) if bucket < len(lengths)]
     return [Request(DEFAULT, {"text": np.array([text.encode()], object)}) for text in wanted]

@@ -9,13 +9,10 @@ from typing import Any
 import numpy as np
 
 from keras_transformer.backend.loops import FIXED_SHAPES
-from keras_transformer.errors import DataWarning
-from keras_transformer.layers.base import check_positive
-from keras_transformer.text.corpus import as_pairs
+from keras_transformer.errors import DataWarning, check_positive
+from keras_transformer.text.corpus.pairs import as_pairs
 from keras_transformer.text.token_store import TokenStore
-from keras_transformer.text.tokenizer import BaseTokenizer
-
-__all__: list[str] = []
+from keras_transformer.text.tokenizers.base import BaseTokenizer
 
 Batch = tuple[dict[str, np.ndarray], np.ndarray]
 

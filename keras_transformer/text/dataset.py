@@ -8,9 +8,7 @@ import numpy as np
 
 from keras_transformer.backend.tensors import NAME
 from keras_transformer.text.batching import Batch, Batches
-from keras_transformer.text.nlp_tokenizer import as_tokenizer
-
-__all__ = ["make_dataset"]
+from keras_transformer.text.tokenizers.keras_nlp import as_tokenizer
 
 _PREFETCHED = 4
 

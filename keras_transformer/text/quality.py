@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-__all__: list[str] = []
-
 
 def corpus_scores(outputs: Sequence[str], references: Sequence[str]) -> dict[str, Any]:
     """Cased BLEU and chrF, each with the signature that makes it comparable."""

@@ -10,10 +10,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from keras_transformer.errors import InputError
-from keras_transformer.text.framing import frame_sources, frame_targets
-from keras_transformer.text.tokenizer import BaseTokenizer
-
-__all__: list[str] = []
+from keras_transformer.text.tokenizers.base import BaseTokenizer, frame_sources, frame_targets
 
 _CHUNK = 10_000
 _NAMED = 5  # How many skipped pairs a report points to.

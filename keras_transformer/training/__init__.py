@@ -1,3 +1,1 @@
 """A whole training run: recipe, run folder, checkpoints and logs."""
-
-__all__: list[str] = []

@@ -6,8 +6,6 @@ import math
 from keras_transformer.training.checkpoints import Progress
 from keras_transformer.training.recipe import Recipe
 
-__all__: list[str] = []
-
 
 @dataclasses.dataclass(frozen=True)
 class Budget:

@@ -16,8 +16,6 @@ from keras import ops
 from keras_transformer.errors import TrainingError
 from keras_transformer.paths import replacing
 
-__all__: list[str] = []
-
 log = logging.getLogger("keras_transformer")
 
 

@@ -10,12 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from keras_transformer.errors import InputError
-from keras_transformer.model.config import TransformerConfig
-from keras_transformer.text.lines import read_lines
+from keras_transformer.model.presets import TransformerConfig
+from keras_transformer.text.corpus.lines import read_lines
 from keras_transformer.training import format_1
 from keras_transformer.training.recipe import Recipe
-
-__all__ = ["read_config"]
 
 _SECTIONS = {"model": TransformerConfig, "recipe": Recipe}
 _RECORDS = ("format_version", "data", "init")  # Also in a run's own config.json, and not settings.

@@ -7,8 +7,6 @@ from typing import Any
 
 from keras_transformer.training.recipe import PRESETS
 
-__all__: list[str] = []
-
 _UNRECORDED = {"algorithm": "adam"}
 _TINY = {
     **_UNRECORDED,

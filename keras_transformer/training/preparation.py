@@ -13,12 +13,10 @@ from keras_transformer.backend.tensors import nested_layers
 from keras_transformer.errors import InputError
 from keras_transformer.model.seq2seq import Seq2Seq
 from keras_transformer.paths import replacing
-from keras_transformer.text.corpus import as_pairs
+from keras_transformer.text.corpus.pairs import as_pairs
 from keras_transformer.text.token_store import TokenStore
-from keras_transformer.text.tokenizer import Tokenizer
+from keras_transformer.text.tokenizers.sentencepiece import Tokenizer
 from keras_transformer.training.recipe import Recipe
-
-__all__: list[str] = []
 
 Pairs = Iterable[tuple[str, str]]
 

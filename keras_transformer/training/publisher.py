@@ -6,13 +6,11 @@ from typing import Any
 import keras
 
 from keras_transformer.fitting.callbacks import averaged_weights
-from keras_transformer.model.loading import MODEL_FILE
+from keras_transformer.model.saving import MODEL_FILE
 from keras_transformer.model.seq2seq import Seq2Seq
 from keras_transformer.paths import replacing
 from keras_transformer.text.quality import corpus_scores
 from keras_transformer.training.preparation import copy_of
-
-__all__: list[str] = []
 
 DEV_SENTENCES = 2000
 

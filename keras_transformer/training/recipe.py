@@ -7,12 +7,9 @@ from typing import Any
 
 import keras
 
-from keras_transformer.errors import InputError
+from keras_transformer.errors import InputError, check_choice, check_positive, check_rates
 from keras_transformer.fitting.schedule import WarmupSchedule
-from keras_transformer.layers.base import check_choice, check_positive, check_rates
-from keras_transformer.text.tokenizer import KINDS
-
-__all__ = ["Recipe"]
+from keras_transformer.text.tokenizers.sentencepiece import KINDS
 
 BUDGETS = ("epochs", "steps", "minutes")
 

@@ -11,8 +11,6 @@ from pathlib import Path
 from keras_transformer.backend.tensors import NAME
 from keras_transformer.paths import replacing
 
-__all__: list[str] = []
-
 Row = dict[str, float]
 
 _BAR_WIDTH = 20

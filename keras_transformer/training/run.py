@@ -15,14 +15,13 @@ from keras_transformer.errors import InputError, TrainingError
 from keras_transformer.fitting.callbacks import KeepRawWeights
 from keras_transformer.fitting.cluster import Cluster
 from keras_transformer.fitting.loss import SequenceLoss
-from keras_transformer.model.build import build_transformer
-from keras_transformer.model.config import TransformerConfig
-from keras_transformer.model.loading import MODEL_FILE, load_model
+from keras_transformer.model.presets import TransformerConfig, build_transformer
+from keras_transformer.model.saving import MODEL_FILE, load_model
 from keras_transformer.model.seq2seq import Seq2Seq
 from keras_transformer.paths import local_path
 from keras_transformer.text.batching import Batches
 from keras_transformer.text.dataset import by_epoch, from_position
-from keras_transformer.text.tokenizer import Tokenizer
+from keras_transformer.text.tokenizers.sentencepiece import Tokenizer
 from keras_transformer.training import checkpoints, preparation, run_folder
 from keras_transformer.training.budget import Budget
 from keras_transformer.training.checkpoints import Checkpoints, Progress
@@ -30,8 +29,6 @@ from keras_transformer.training.publisher import DEV_SENTENCES, Publisher
 from keras_transformer.training.recipe import Recipe
 from keras_transformer.training.reports import ProgressBar, show
 from keras_transformer.training.supervisor import Outputs, Stopped, Supervisor
-
-__all__ = ["train"]
 
 
 def train(
@@ -48,7 +45,7 @@ def train(
 ) -> Path:
     """Trains a translator in the folder `out`, or resumes the run that is there.
 
-    It seeds Python's, NumPy's and the backend's global generators from the recipe.
+    It seeds Python's, NumPy's and the backend's global replays from the recipe.
 
     Args:
         pairs: `(source, target)` strings: a list, `read_pairs(...)` or a `tf.data.Dataset`.
@@ -97,7 +94,7 @@ def _refuse_other_schedules(callbacks: Sequence[keras.callbacks.Callback]) -> No
 
 def _initial_model(init: Seq2Seq | str | Path) -> Seq2Seq:
     model = init if isinstance(init, Seq2Seq) else load_model(init)
-    reads_text = model.source_tokenizer is not None and not model._translator.generator.decoder_only
+    reads_text = model.source_tokenizer is not None and not model.replay.decoder_only
     if model.tokenizer is None or not reads_text:
         raise InputError("The model to start from must have a tokenizer, and a source of text.")
     return model
@@ -205,8 +202,8 @@ class _Run:
 
     def _batches(self, pairs: preparation.Pairs, model: Seq2Seq, name: str) -> Batches:
         assert model.tokenizer is not None
-        recipe, generator = self.recipe, model._translator.generator
-        tables = (generator.source.max_length, generator.max_target_length)
+        recipe, replay = self.recipe, model.replay
+        tables = (replay.source.max_length, replay.max_target_length)
         limit = min(filter(None, (recipe.max_length, *tables)))
         return Batches(
             pairs,
@@ -234,7 +231,7 @@ class _Run:
         self._say(
             f"Training {model.count_params():,} parameters for {amount:g} {unit} on "
             f"{len(batches.store):,} pairs ({len(batches):,} batches an epoch), with a vocabulary "
-            f"of {model._translator.tokenizer.vocab_size:,}, on {self.cluster.replicas} device(s)."
+            f"of {model.translator.tokenizer.vocab_size:,}, on {self.cluster.replicas} device(s)."
         )
         if progress.step:
             self._say(f"Resuming from step {progress.step}")

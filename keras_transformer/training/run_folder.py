@@ -12,8 +12,6 @@ from keras_transformer.paths import PARTIAL, replacing
 from keras_transformer.training import format_1
 from keras_transformer.training.recipe import BUDGETS
 
-__all__: list[str] = []
-
 FORMAT_VERSION = 2
 
 _CONFIG, _LOCK = "config.json", ".lock"

@@ -7,8 +7,6 @@ from typing import Any
 from keras_transformer.backend.tensors import NAME
 from keras_transformer.errors import InputError
 
-__all__: list[str] = []
-
 
 def make_strategy(name: str) -> Any:
     """`"auto"` takes the workers in `TF_CONFIG`, or else all GPUs, or else the one device."""

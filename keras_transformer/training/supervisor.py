@@ -14,15 +14,13 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_transformer.backend.random import reseed_dropout
+from keras_transformer.backend.tensors import reseed_dropout
 from keras_transformer.errors import TrainingError
 from keras_transformer.fitting.cluster import Cluster
 from keras_transformer.training.budget import Budget
 from keras_transformer.training.checkpoints import Checkpoints, Progress, snapshot
 from keras_transformer.training.publisher import Publisher
 from keras_transformer.training.reports import ProgressBar, summary, write_reports
-
-__all__: list[str] = []
 
 _SEED_STRIDE = 1_000_003
 

@@ -6,8 +6,8 @@ import numpy as np
 from keras import ops
 
 import keras_transformer as kt
-from keras_transformer.decoding.search import rows_per_sentence, search
-from keras_transformer.decoding.task import Task
+from keras_transformer.decoding.search.run import rows_per_sentence, search
+from keras_transformer.decoding.search.task import Task
 from tests.reference import log_softmax
 from tests.support import END, PAD, START
 

@@ -6,8 +6,8 @@ from keras import ops
 
 import keras_transformer as kt
 from keras_transformer.backend import kernels
-from keras_transformer.decoding.candidates import best_continuations
-from keras_transformer.decoding.task import Task
+from keras_transformer.decoding.search.constraints import best_continuations
+from keras_transformer.decoding.search.task import Task
 from tests.reference import log_softmax
 from tests.support import END, PAD, START, numpy
 

@@ -17,7 +17,7 @@ from tests.support import assert_close, floats, numpy, padded_ids, teacher_forci
 def test_pieces_are_bounded_and_rows_keep_their_places(count):
     import tensorflow as tf
 
-    from keras_transformer.backend.pieces import in_pieces
+    from keras_transformer.backend.tf.loops import in_pieces
 
     def describe(sizes):
         return sizes, tf.fill(tf.shape(sizes), tf.size(sizes)), 0 * sizes + tf.reduce_max(sizes)

@@ -68,7 +68,7 @@ def test_neither_n_best_nor_the_early_stop_changes_the_best(seed, monkeypatch):
     chain, settings = Chain(seed, sentences=8), {"beam_size": 5, "length_penalty": 1.5}
     one, five = chain.search(9, **settings), chain.search(9, n_best=5, **settings)
     monkeypatch.setattr(
-        "keras_transformer.decoding.beam._best_reachable",
+        "keras_transformer.decoding.search.beam._best_reachable",
         lambda beam, task: (
             ops.where(beam.position < 9, np.inf, -np.inf) + 0 * beam.log_probs[:, :1]
         ),

@@ -8,8 +8,8 @@ import pytest
 from keras import ops
 
 import keras_transformer as kt
-from keras_transformer.decoding.graph import Graph
-from keras_transformer.decoding.step import CachedStep
+from keras_transformer.decoding.replay.graph import Graph
+from keras_transformer.decoding.replay.step import CachedStep
 from tests import reference
 from tests.decoding import graphs
 from tests.decoding.graphs import around, model_of
@@ -57,7 +57,7 @@ def test_cached_logits_equal_the_full_pass(name):
         position = ops.convert_to_tensor(index, "int32")
         logits, cache = step(ops.convert_to_tensor(target[:, index]), position, cache)
         assert_close(logits, full[:, index], 2e-4)
-    assert model._translator.generator.verdict == (True, True)
+    assert model.replay.verdict == (True, True)
 
 
 def assert_scores_follow_the_full_pass(model, found):
@@ -97,13 +97,13 @@ def test_what_cannot_be_cached_is_named_once_and_decoded_correctly(name):
 )
 def test_attention_that_looks_ahead_is_not_cached(decode):
     with pytest.warns(kt.DecodingWarning, match="'culprit' cannot be cached"):
-        assert not model_of(around(decode=decode))._translator.generator.verdict.cacheable
+        assert not model_of(around(decode=decode)).replay.verdict.cacheable
 
 
 def test_a_lost_mask_is_reported_by_layer_name():
     model = model_of(around(encode=lambda x: graphs.Unmasking(name="culprit")(x)))
     with pytest.warns(kt.DecodingWarning, match="'culprit' loses the padding mask"):
-        assert model._translator.generator.verdict == (True, False)
+        assert model.replay.verdict == (True, False)
 
 
 def test_a_layer_that_keeps_the_mask_but_ignores_it_is_named():
@@ -113,4 +113,4 @@ def test_a_layer_that_keeps_the_mask_but_ignores_it_is_named():
 
     model = model_of(around(encode=lambda x: Centre(name="culprit")(x)))
     with pytest.warns(kt.DecodingWarning, match="'culprit' ignores the padding mask"):
-        assert not model._translator.generator.verdict.ignores_padding
+        assert not model.replay.verdict.ignores_padding

@@ -49,7 +49,7 @@ def plain_step(model, rows, weights):
 
 
 def test_the_shorter_step_equals_the_textbook(monkeypatch):
-    monkeypatch.setattr("keras_transformer.fitting.tied_loss.CHUNK_ROWS", 5)
+    monkeypatch.setattr("keras_transformer.fitting.tf.tied_step.CHUNK_ROWS", 5)
     model, expected, weights = tied_model(), tied_model(), np.abs(floats(6))
     expected.set_weights(model.get_weights())
     assert model._shorter_step() is not None
@@ -110,7 +110,7 @@ def test_whatever_needs_the_logits_or_the_whole_batch_gets_them(settings):
     ],
 )
 def test_fused_updates_equal_keras_own(make):
-    from keras_transformer.fitting.fused_updates import fuse
+    from keras_transformer.fitting.tf.fused_updates import fuse
 
     shapes, results = [(5, 3), (3, 5), (4,)], []
     for prepare in (fuse, lambda optimizer: None):
@@ -183,7 +183,7 @@ def test_tuned_attention_has_the_gradients_of_the_portable_one(options, memory_r
 def test_grappler_is_off_only_within_the_call():
     import tensorflow as tf
 
-    from keras_transformer.backend.tracing import without_grappler
+    from keras_transformer.backend.tf.tracing import without_grappler
 
     # Grappler makes this one `log1p`, which does not round a small x away.
     def log_of_sum():

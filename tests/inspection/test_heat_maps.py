@@ -11,7 +11,7 @@ import pytest
 
 import keras_transformer as kt
 from keras_transformer.cli.main import main
-from keras_transformer.inspection import fonts, heat_map
+from keras_transformer.inspection import heat_map
 
 
 @pytest.fixture(scope="module")
@@ -75,10 +75,10 @@ def test_bytes_are_labelled_with_their_character(maps):
 
 
 def test_a_missing_glyph_comes_from_another_font_or_is_spelled_out():
-    script_g = fonts.legible("a\u210a")  # In matplotlib's own STIX, but not in DejaVu Sans.
+    script_g = heat_map.legible("a\u210a")  # In matplotlib's own STIX, but not in DejaVu Sans.
     assert (script_g.text, len(script_g.families)) == ("a\u210a", 2)
-    assert fonts.legible("a\tb").text == "a[U+0009]b"
-    assert fonts.legible("\U00030000").text == "[U+30000]"  # Too rare for any usual font.
+    assert heat_map.legible("a\tb").text == "a[U+0009]b"
+    assert heat_map.legible("\U00030000").text == "[U+30000]"  # Too rare for any usual font.
 
 
 def test_labels_of_a_long_sentence_do_not_overlap():

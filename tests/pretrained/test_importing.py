@@ -44,7 +44,7 @@ def test_the_command_writes_a_model_that_reloads_whole(tmp_path, family, prefix)
     assert model.tokenizer.target_start == (7,)
     assert model.tokenizer.decode(model.tokenizer.encode(["Ein Hund"])) == ["Ein Hund"]
     assert model.decoding.max_length == 4
-    assert model._translator.generator.verdict == (True, True)
+    assert model.replay.verdict == (True, True)
 
 
 def test_the_command_checks_its_output_path_first(tmp_path, capsys):

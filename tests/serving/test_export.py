@@ -112,7 +112,7 @@ def test_exports_at_once_get_different_numbers(tmp_path, monkeypatch):
 
 
 def test_an_export_that_answers_differently_is_not_published(tmp_path, monkeypatch):
-    monkeypatch.setattr("keras_transformer.serving.engine.finite", lambda scores: scores - 1)
+    monkeypatch.setattr("keras_transformer.serving.graph.engine.finite", lambda scores: scores - 1)
     with pytest.raises(kt.ExportError, match="Nothing was published"):
         kt.export(graphs.language_model(), tmp_path, signatures=[], beam_size=1, max_length=2)
     assert not list(tmp_path.iterdir())
@@ -121,7 +121,7 @@ def test_an_export_that_answers_differently_is_not_published(tmp_path, monkeypat
 def test_the_quick_start_asks_for_one_pass_of_grappler():
     from tensorflow.core.protobuf.config_pb2 import ConfigProto
 
-    from keras_transformer.serving.session import ONE_GRAPPLER_PASS
+    from keras_transformer.serving.runtime.session import ONE_GRAPPLER_PASS
 
     expected = ConfigProto(graph_options={"rewrite_options": {"meta_optimizer_iterations": "ONE"}})
     assert ConfigProto.FromString(ONE_GRAPPLER_PASS) == expected

@@ -55,7 +55,7 @@ print(api.TF_Version().decode())
 HUGE_REQUESTS = """
 import collections, json, re, sys, time
 sys.argv[0] = "keras-transformer"  # The package then imports only what is used.
-from keras_transformer.serving.exported import ExportedModel
+from keras_transformer.serving.runtime.exported import ExportedModel
 
 def peak():
     return int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) / 1024

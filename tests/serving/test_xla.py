@@ -3,7 +3,7 @@
 import pytest
 
 import keras_transformer as kt
-from keras_transformer.serving.graph_ops import reachable_ops
+from keras_transformer.serving.runtime.saved_graph import reachable_ops
 from keras_transformer.serving.warm_up import read_warm_up
 from tests.decoding.graphs import around, model_of
 
@@ -31,11 +31,11 @@ def test_each_length_is_warmed_up_and_answers_as_the_model_does(translator, tmp_
 def test_a_search_that_outgrows_its_first_cache_equals_the_ordinary_one():
     import tensorflow as tf
 
-    from keras_transformer.serving.compiled import compiled_search
+    from keras_transformer.serving.graph.compiled import compiled_search
 
     shape = {"encoder_layers": 1, "decoder_layers": 1, "d_model": 16, "positions": "relative"}
     config = kt.TransformerConfig.preset("tiny", **shape)
-    generator = kt.build_transformer(config, kt.Tokenizer.train(["a b c"]))._translator.generator
+    generator = kt.build_transformer(config, kt.Tokenizer.train(["a b c"])).translator.generator
     options = kt.DecodingOptions(min_length=20)  # The first cache holds 16.
     source = {"source": tf.constant([[5, 6, 7, 3]])}
     request = generator.request(source, None, tf.zeros(1, tf.int32), options)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from keras_transformer.errors import InputError
-from keras_transformer.text.corpus import as_pairs, read_pairs
+from keras_transformer.text.corpus.pairs import as_pairs, read_pairs
 
 PAIRS = [("Go.", "Ve."), ("Yes.", "Sí."), ("No.", "No.")]
 DECOMPOSED = [("Go.", "Ve."), ("Yes.", "Si\u0301."), ("No.", "No.")]

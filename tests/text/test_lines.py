@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from keras_transformer.errors import InputError
-from keras_transformer.text.lines import read_lines
+from keras_transformer.text.corpus.lines import read_lines
 
 LINES = ["Grüße", "", "猫 😀"]
 TEXT = "Grüße\n\n猫 😀\n"

@@ -9,7 +9,7 @@ import keras
 import pytest
 
 import keras_transformer as kt
-from keras_transformer.text.nlp_tokenizer import as_tokenizer, import_keras_nlp
+from keras_transformer.text.tokenizers.keras_nlp import as_tokenizer, import_keras_nlp
 
 PAIRS = [("the dog runs", "der hund rennt"), ("the cat runs", "die katze rennt")]
 TEXTS = [
@@ -192,7 +192,7 @@ def test_a_dataset_is_framed_with_the_tokenizers_ids(wrapped):
 
 @pytest.mark.tensorflow
 def test_an_export_answers_as_its_model_and_keeps_no_words(model, tmp_path):
-    from keras_transformer.serving.graph_ops import reachable_ops
+    from keras_transformer.serving.runtime.saved_graph import reachable_ops
 
     version = kt.export(model, tmp_path, signatures=[])
     assert kt.ExportedModel(version).translate([*TEXTS, " "]) == model.translate([*TEXTS, " "])

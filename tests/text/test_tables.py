@@ -8,7 +8,7 @@ import unicodedata
 import pytest
 
 from keras_transformer.errors import DataWarning, InputError
-from keras_transformer.text.corpus import read_pairs
+from keras_transformer.text.corpus.pairs import read_pairs
 
 pytestmark = pytest.mark.filterwarnings("error::keras_transformer.errors.DataWarning")
 

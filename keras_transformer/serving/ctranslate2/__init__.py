@@ -1,3 +1,1 @@
 """Export to CTranslate2, a C++ engine that runs Transformers of a few fixed forms."""
-
-__all__: list[str] = []

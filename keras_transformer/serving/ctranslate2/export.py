@@ -10,15 +10,12 @@ from pathlib import Path
 
 import keras
 
-from keras_transformer.errors import InputError
-from keras_transformer.layers.base import check_choice
+from keras_transformer.errors import InputError, check_choice
 from keras_transformer.model.seq2seq import Seq2Seq
 from keras_transformer.paths import PARTIAL, local_path, sync
 from keras_transformer.serving.ctranslate2.layout import Layout, read_layout
 from keras_transformer.serving.ctranslate2.limits import check_limits
 from keras_transformer.serving.ctranslate2.vocabularies import Vocabularies, write_text_files
-
-__all__ = ["export_ctranslate2"]
 
 QUANTIZATIONS = (
     *("int8", "int8_float32", "int8_float16", "int8_bfloat16"),

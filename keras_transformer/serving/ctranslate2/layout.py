@@ -12,17 +12,14 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_transformer.decoding.graph import Call, named_inputs, producer
+from keras_transformer.decoding.replay.graph import Call, named_inputs, producer
 from keras_transformer.errors import InputError
 from keras_transformer.layers.blocks import DecoderBlock, EncoderBlock
 from keras_transformer.layers.embedding import PositionalEmbedding, TokenEmbedding
-from keras_transformer.layers.position_bias import AlibiBias, RelativePositionBias
-from keras_transformer.layers.positions import PositionEncoding
+from keras_transformer.layers.positions import AlibiBias, PositionEncoding, RelativePositionBias
 from keras_transformer.layers.residual import RMSNormalization
 from keras_transformer.model.assets import TextAssets
 from keras_transformer.model.seq2seq import Seq2Seq
-
-__all__: list[str] = []
 
 _NORMS = (keras.layers.LayerNormalization, RMSNormalization)
 _EMBEDDINGS = (TokenEmbedding, PositionalEmbedding)

@@ -4,10 +4,8 @@ from typing import Any
 
 import keras
 
-from keras_transformer.layers.position_bias import AlibiBias, RelativePositionBias
+from keras_transformer.layers.positions import AlibiBias, RelativePositionBias
 from keras_transformer.serving.ctranslate2.layout import Layout, Stack, refusal
-
-__all__: list[str] = []
 
 # Our name for each activation, and the engine's.
 ACTIVATIONS = {

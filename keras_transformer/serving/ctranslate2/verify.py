@@ -6,13 +6,11 @@ import ctranslate2
 import numpy as np
 from keras import ops
 
-from keras_transformer.decoding.graph import named_inputs
+from keras_transformer.decoding.replay.graph import named_inputs
 from keras_transformer.errors import ExportError
 from keras_transformer.model.seq2seq import Seq2Seq
 from keras_transformer.serving.ctranslate2.layout import Layout, Stack
 from keras_transformer.serving.ctranslate2.vocabularies import Vocabularies
-
-__all__: list[str] = []
 
 _LENGTH = 24  # Enough for relative positions to share buckets.
 _EXACT, _ROUNDED = 1e-3, 0.1  # Of the mean size of a log-probability.

@@ -7,10 +7,8 @@ from typing import Any
 
 from keras_transformer.model.seq2seq import Seq2Seq
 from keras_transformer.serving.ctranslate2.layout import Layout
-from keras_transformer.text.nlp_tokenizer import KerasNLPTokenizer
-from keras_transformer.text.tokenizer import BaseTokenizer
-
-__all__: list[str] = []
+from keras_transformer.text.tokenizers.base import BaseTokenizer
+from keras_transformer.text.tokenizers.keras_nlp import KerasNLPTokenizer
 
 SETTINGS = "translation.json"
 
@@ -86,7 +84,7 @@ def _options(model: Seq2Seq, tokens: list[str]) -> dict[str, Any]:
         "length_penalty": decoding.length_penalty,
         "min_decoding_length": decoding.min_length,
         **cap,
-        "max_input_length": model._translator.source_limit(decoding),
+        "max_input_length": model.translator.source_limit(decoding),
         "no_repeat_ngram_size": decoding.no_repeat_ngram_size or 0,
         "repetition_penalty": decoding.repetition_penalty,
         "suppress_sequences": [[tokens[token]] for token in banned],

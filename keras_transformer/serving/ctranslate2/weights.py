@@ -8,13 +8,10 @@ from ctranslate2 import specs
 from ctranslate2.specs import common_spec
 from keras import ops
 
-from keras_transformer.layers.position_bias import AlibiBias, RelativePositionBias
-from keras_transformer.layers.positions import PositionEncoding
+from keras_transformer.layers.positions import AlibiBias, PositionEncoding, RelativePositionBias
 from keras_transformer.layers.residual import RMSNormalization
 from keras_transformer.serving.ctranslate2.layout import Layout, Stack, refusal
 from keras_transformer.serving.ctranslate2.limits import ACTIVATIONS, activation_name, head_width
-
-__all__: list[str] = []
 
 # The engine's own sinusoids have other frequencies, so ours go in as a table of this many rows.
 _FIXED_POSITIONS = 2048

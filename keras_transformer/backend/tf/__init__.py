@@ -1,0 +1,1 @@
+"""TensorFlow only: graph loops, and the tuned twins of the portable kernels."""

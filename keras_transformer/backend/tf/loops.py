@@ -1,0 +1,111 @@
+"""Loops inside a TensorFlow graph: over positions, and over the pieces of a batch.
+
+Pieces bound the memory. They also run two at a time, since the ops of one decoding step are too
+small to share out among cores.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+_PER_CONTAINER = 12  # The time to load a graph grows with the square of this.
+
+Flat = list[tf.Tensor]
+
+
+def graph_loop(
+    keep_going: Callable[[Flat], tf.Tensor],
+    advance: Callable[[Flat], Flat],
+    state: Flat,
+    shrinks: bool,
+    for_xla: bool,
+) -> Flat:
+    def invariant(tensor: tf.Tensor) -> tf.TensorShape:
+        sizes = enumerate(tensor.shape)
+        return tf.TensorShape([None if shrinks and not axis else n or None for axis, n in sizes])
+
+    shapes = list(map(invariant, state))
+    specs = [tf.TensorSpec(shape, x.dtype) for shape, x in zip(shapes, state, strict=True)]
+    trace = tf.function(advance, autograph=False).get_concrete_function
+    step = advance if for_xla else with_packed_captures(trace(specs))
+
+    def body(*flat: tf.Tensor) -> Flat:
+        advanced = step(list(flat))
+        for tensor, shape in zip(advanced, shapes, strict=True):
+            tensor.set_shape(shape)
+        return advanced
+
+    return tf.while_loop(
+        lambda *flat: keep_going(list(flat)), body, state, shapes, parallel_iterations=1
+    )
+
+
+def with_packed_captures(traced: Any) -> Callable[[Any], Any]:
+    """A concrete function, made cheap to call once in the body of a loop that is about to begin.
+
+    Each tensor that a body uses costs three ops a pass, and a decoder uses hundreds. So those
+    travel in a few containers, which copy nothing and are opened by one op each.
+    """
+    captures = traced.captured_inputs
+    places = [at for at, tensor in enumerate(captures) if tensor.dtype.is_floating]
+    groups = [places[at : at + _PER_CONTAINER] for at in range(0, len(places), _PER_CONTAINER)]
+    packed = [tf.experimental.Optional.from_value(tuple(captures[at] for at in g)) for g in groups]
+
+    def unpacking(argument: Any) -> Any:
+        values = [value for container in packed for value in container.get_value()]
+        opened = dict(zip(places, values, strict=True))
+        traced.set_external_captures([opened.get(at, x) for at, x in enumerate(captures)])
+        return traced(argument)
+
+    return unpacking
+
+
+_AT_ONCE = 2
+
+
+def in_pieces(
+    function: Callable[[Any], Any], batch: Any, sizes: tf.Tensor, most_rows: int, most_size: int
+) -> Any:
+    """`function(batch)` for nests of tensors whose rows are independent.
+
+    Rows of like `sizes` go together. A piece has at most `most_rows`, and unless it is a single
+    row, its rows times its largest size is at most `most_size`.
+    """
+    count = tf.shape(sizes)[0]
+    sizes, order = tf.math.top_k(tf.maximum(sizes, 1), count)
+    share = tf.minimum(-(-count // _AT_ONCE), most_rows)
+    piece = tf.function(lambda rows: function(_rows(batch, rows)), autograph=False)
+    traced = piece.get_concrete_function(tf.TensorSpec([None], tf.int32))
+    layout, run = traced.structured_outputs, with_packed_captures(traced)
+
+    def add_piece(number: tf.Tensor, start: tf.Tensor, lists: list[tf.TensorArray]) -> Any:
+        end = start + tf.clip_by_value(most_size // sizes[start], 1, share)
+        parts = zip(lists, tf.nest.flatten(run(order[start:end])), strict=True)
+        return number + 1, end, [earlier.write(number, part) for earlier, part in parts]
+
+    _, _, lists = tf.while_loop(
+        lambda _, start, __: start < count,
+        add_piece,
+        (0, 0, [_growing_list(part) for part in tf.nest.flatten(layout)]),
+        parallel_iterations=_AT_ONCE,
+    )
+    return tf.nest.pack_sequence_as(layout, [_joined(pieces, order) for pieces in lists])
+
+
+def _joined(pieces: tf.TensorArray, order: tf.Tensor) -> tf.Tensor:
+    """The pieces' rows in their first order."""
+    return tf.cond(
+        tf.size(order) > 0,
+        lambda: tf.gather(pieces.concat(), tf.math.invert_permutation(order)),
+        lambda: tf.zeros([size or 0 for size in pieces.element_shape], pieces.dtype),
+    )
+
+
+def _rows(batch: Any, rows: tf.Tensor) -> Any:
+    return tf.nest.map_structure(lambda tensor: tf.gather(tensor, rows), batch)
+
+
+def _growing_list(like: tf.Tensor) -> tf.TensorArray:
+    shape = [None, *like.shape[1:]]
+    return tf.TensorArray(like.dtype, 0, dynamic_size=True, element_shape=shape, infer_shape=False)

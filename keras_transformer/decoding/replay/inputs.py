@@ -1,0 +1,168 @@
+"""What a graph takes as its source: ids or features, their padding, and their limits."""
+
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from keras_transformer.backend.tensors import Tensor, is_float
+from keras_transformer.decoding.replay.graph import Call, Graph
+from keras_transformer.errors import InputError
+from keras_transformer.layers.embedding import TokenEmbedding, check_ids
+from keras_transformer.layers.positions import PositionEncoding
+
+Arrays = dict[str, np.ndarray]
+
+
+def first_embedding(calls: list[Call]) -> Any:
+    """The layer that looks ids up on one side of the graph, if there is one."""
+    kinds = (TokenEmbedding, keras.layers.Embedding)
+    return next((call.operation for call in calls if isinstance(call.operation, kinds)), None)
+
+
+def table_size(embedding: Any) -> int:
+    return embedding.vocab_size if isinstance(embedding, TokenEmbedding) else embedding.input_dim
+
+
+def position_limit(calls: list[Call]) -> int | None:
+    """The length of the shortest learned position table among `calls`."""
+    kinds = (TokenEmbedding, PositionEncoding)
+    layers = [c.operation for c in calls if isinstance(c.operation, kinds)]
+    return min(filter(None, (getattr(layer, "max_length", None) for layer in layers)), default=None)
+
+
+def named(source: Any) -> dict[str, Any]:
+    return source if isinstance(source, dict) else {"source": source}
+
+
+def extents(ids: Tensor, pad_id: int) -> Tensor:
+    """`[batch]`: each row's length up to its last real id, and at least 1."""
+    lengths = ops.arange(ops.shape(ids)[1], dtype="int32") + 1
+    return ops.max(ops.where(ops.equal(ids, pad_id), 0, lengths), axis=1, initial=1)
+
+
+def pad_rows(rows: Any, value: float, dtype: str) -> np.ndarray:
+    """An array as it is, or a list of rows of unequal lengths padded at the end."""
+    if ops.is_tensor(rows):
+        rows = ops.convert_to_numpy(rows)
+    if isinstance(rows, list | tuple) and rows and all(np.ndim(row) for row in rows):
+        arrays = [np.asarray(row) for row in rows]
+        longest = max(arrays, key=len)
+        padded = np.full((len(arrays), *longest.shape), value, dtype)
+        for slot, row in zip(padded, arrays, strict=True):
+            slot[: len(row)] = row.reshape(-1, *longest.shape[1:]) if len(row) else value
+        return padded
+    return np.asarray(rows).astype(dtype)
+
+
+class Source:
+    """Describes a graph's source inputs. A decoder-only graph has none."""
+
+    def __init__(self, graph: Graph, default_pad_id: int) -> None:
+        self.inputs = graph.source_inputs
+        self.max_length = position_limit(graph.source_calls)
+        main = self.inputs.get("source")
+        self.embedding = first_embedding(graph.source_calls)
+        self.takes_ids = (
+            main is not None
+            and len(main.shape) == 2
+            and (self.embedding is not None or not is_float(main))
+        )
+        self.pad_value = self._pad_value(graph, default_pad_id)
+
+    def _pad_value(self, graph: Graph, default_pad_id: int) -> Any:
+        if self.takes_ids:
+            pad_id = getattr(self.embedding, "pad_id", 0 if self.embedding else None)
+            return default_pad_id if pad_id is None else pad_id
+        layers = (call.operation for call in graph.source_calls)
+        return next((x.mask_value for x in layers if isinstance(x, keras.layers.Masking)), 0.0)
+
+    @property
+    def timed(self) -> list[str]:
+        """The inputs whose length is free."""
+        return [name for name, x in self.inputs.items() if x.shape[1:2] == (None,)]
+
+    def arrays(self, source: Any) -> Arrays:
+        """The user's argument as one checked array per input."""
+        given = named(source)
+        if set(given) != set(self.inputs):
+            raise InputError(
+                f"The model's source is a dict of {sorted(self.inputs)}. Received: {sorted(given)}"
+            )
+        return {name: self._array(name, given[name]) for name in self.inputs}
+
+    def _array(self, name: str, given: Any) -> np.ndarray:
+        expected = self.inputs[name]
+        try:
+            array = pad_rows(given, self._padding(name), expected.dtype)
+        except (TypeError, ValueError):
+            raise InputError(
+                f"`{name}` must hold numbers of shape {expected.shape}; `translate` takes text. "
+                f"Received: {given!r:.60}"
+            ) from None
+        if array.ndim != len(expected.shape) or not _fits(array.shape[2:], expected.shape[2:]):
+            raise InputError(f"`{name}` must have shape {expected.shape}. Received: {array.shape}")
+        if name == "source":
+            self._check_values(array)
+        return array
+
+    def _check_values(self, array: np.ndarray) -> None:
+        if self.takes_ids and self.embedding is not None:
+            check_ids(array, table_size(self.embedding), f"layer '{self.embedding.name}'")
+        if self.max_length and self.takes_ids and array.shape[1] > self.max_length:
+            raise InputError(
+                f"A source of length {array.shape[1]} is longer than the learned position table "
+                f"(max_length={self.max_length})."
+            )
+
+    def _padding(self, name: str) -> Any:
+        return self.pad_value if name == "source" else 0
+
+    def padded(self, arrays: Arrays, extra: int) -> Arrays:
+        """`arrays` with `extra` more positions of padding."""
+
+        def pad(name: str) -> np.ndarray:
+            widths = [(0, extra if axis == 1 else 0) for axis in range(arrays[name].ndim)]
+            return np.pad(arrays[name], widths, constant_values=self._padding(name))
+
+        return {**arrays, **{name: pad(name) for name in self.timed}}
+
+    def lengths(self, source: dict[str, Tensor]) -> Tensor:
+        """Real positions per sentence, `[batch]`."""
+        if "source_mask" in source:
+            real = ops.cast(source["source_mask"], "bool")
+        else:
+            real = ops.not_equal(source["source"], self.pad_value)
+        while len(real.shape) > 2:
+            real = ops.any(real, axis=-1)
+        return ops.sum(ops.cast(real, "int32"), axis=1)
+
+    def with_declared_shapes(self, source: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Tracing forgets the length; features of a fixed size may need it to be known."""
+
+        def restore(name: str) -> Tensor:
+            shape = self.inputs[name].shape[1:]
+            if None in shape or (name == "source" and self.takes_ids):
+                return source[name]
+            return ops.reshape(source[name], (-1, *shape))
+
+        return {name: restore(name) for name in source}
+
+    def sample(self, batch_size: int, length: int, rng: np.random.Generator) -> Arrays:
+        """Random input without padding, to try the graph on."""
+
+        def draw(name: str, spec: keras.KerasTensor) -> np.ndarray:
+            shape = (batch_size, *(size or length for size in spec.shape[1:]))
+            if name == "source" and self.takes_ids:
+                size = table_size(self.embedding) if self.embedding else 2
+                return rng.choice(np.delete(np.arange(size), self.pad_value), shape)
+            return (
+                rng.normal(size=shape) if is_float(spec) and "mask" not in name else np.ones(shape)
+            )
+
+        return {name: draw(name, spec).astype(spec.dtype) for name, spec in self.inputs.items()}
+
+
+def _fits(shape: tuple[int, ...], expected: tuple[int | None, ...]) -> bool:
+    return all(wanted in (None, size) for size, wanted in zip(shape, expected, strict=True))

@@ -1,0 +1,150 @@
+"""From a model's graph to the step that search runs on.
+
+Search knows no model, only `step(tokens[rows], index, cache) -> (logits[rows, vocab], cache)`.
+"""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import keras
+from keras import ops, tree
+
+from keras_transformer.backend.tensors import Tensor, is_float
+from keras_transformer.decoding.replay.graph import Call, Graph, Values
+from keras_transformer.layers.masks import mask_of
+from keras_transformer.layers.protocol import Decoding, NotCacheable
+
+Step = Callable[[Tensor, Tensor, Any], tuple[Tensor, Any]]
+_CallStep = Callable[[Values, Tensor, Any], Any]  # Records its outputs, and returns its cache.
+
+
+class CachedStep:
+    """Runs the source's calls once, and the target's on one position at a time."""
+
+    def __init__(self, graph: Graph, source: dict[str, Tensor], decoding: Decoding) -> None:
+        encoded = graph.encode(source)
+        started = [_start(call, encoded, decoding) for call in graph.target_calls]
+        self._graph = graph
+        self._steps = [step for step, _ in started]
+        self.empty_cache = tuple(cache for _, cache in started)
+        self.narrow, self.within = decoding._narrow, decoding._within
+        self.can_narrow = all(_can_narrow(call, encoded) for call in graph.target_calls)
+
+    def values(self, tokens: Tensor, index: Tensor, cache: Any) -> tuple[Values, Any]:
+        """Every target-side tensor at position `index`."""
+        values = {id(self._graph.target): ops.cast(tokens[:, None], self._graph.target.dtype)}
+        pairs = zip(self._steps, cache, strict=True)
+        return values, tuple(step(values, index, own) for step, own in pairs)
+
+    def __call__(self, tokens: Tensor, index: Tensor, cache: Any) -> tuple[Tensor, Any]:
+        values, cache = self.values(tokens, index, cache)
+        return _as_rows(values[id(self._graph.logits)], self._graph), cache
+
+
+class UncachedStep:
+    """Runs the decoder over all the tokens so far: slow, and right for any graph."""
+
+    def __init__(
+        self, graph: Graph, source: dict[str, Tensor], decoding: Decoding, pad_id: int
+    ) -> None:
+        tiled = {name: _tile(tensor, decoding.width) for name, tensor in source.items()}
+        self._graph, self._decoding, self._pad_id = graph, decoding, pad_id
+        self._encoded = graph.encode(tiled)
+        self.empty_cache = decoding.empty_history([None], "int32")
+
+    def __call__(self, tokens: Tensor, index: Tensor, cache: Any) -> tuple[Tensor, Any]:
+        cache = self._decoding.append(cache, tokens[:, None], index, axis=1)
+        target = ops.where(self._decoding.slots(index) <= index, cache, self._pad_id)
+        logits = self._graph.decode(self._encoded, target)[id(self._graph.logits)]
+        return _as_rows(ops.take(logits, index, axis=1), self._graph), cache
+
+
+def _as_rows(logits: Tensor, graph: Graph) -> Tensor:
+    return ops.cast(ops.reshape(logits, (-1, graph.vocab_size)), "float32")
+
+
+def _tile(tensor: Tensor, width: int) -> Tensor:
+    return tensor if width == 1 else ops.repeat(tensor, width, axis=0)
+
+
+def _can_narrow(call: Call, encoded: Values) -> bool:
+    """A user's layer may hold on to the whole batch's tensors, or to its size."""
+    if hasattr(call.operation, "start_decoding"):
+        return call.operation.start_decoding.__module__.startswith("keras_transformer.")
+    return not any(id(tensor) in encoded and _has_batch(tensor) for tensor in call.inputs)
+
+
+def _start(call: Call, encoded: Values, decoding: Decoding) -> tuple[_CallStep, Any]:
+    if not hasattr(call.operation, "start_decoding"):
+        return _start_replay(call, encoded, decoding), ()
+    try:
+        return _start_protocol(call, encoded, decoding)
+    except NotCacheable as reason:
+        raise NotCacheable(f"layer '{call.name}' cannot be cached: {reason}") from None
+
+
+def _start_replay(call: Call, encoded: Values, decoding: Decoding) -> _CallStep:
+    """A call that treats each position alone needs no cache: it is run as it is."""
+    from_source = {
+        id(tensor): _tile(encoded[id(tensor)], decoding.width if _has_batch(tensor) else 1)
+        for tensor in call.inputs
+        if id(tensor) in encoded
+    }
+
+    def step(values: Values, index: Tensor, cache: Any) -> Any:
+        values.update(from_source)
+        call.run(values)
+        return cache
+
+    return step
+
+
+def _has_batch(tensor: keras.KerasTensor) -> bool:
+    return bool(tensor.shape) and tensor.shape[0] is None
+
+
+def _start_protocol(call: Call, encoded: Values, decoding: Decoding) -> tuple[_CallStep, Any]:
+    layer = call.operation
+    arguments = _by_name(layer, *call.bind(encoded))
+    pending = [name for name, value in arguments.items() if _holds_pending(value)]
+    for name in _parameters(layer.start_decoding):  # Masks are filled in, as for `call`.
+        owner = arguments.get(name.removesuffix("_mask"))
+        if name.endswith("_mask") and arguments.get(name) is None and ops.is_tensor(owner):
+            arguments[name] = mask_of(owner)
+    layer_step, empty = _call_with(layer.start_decoding, layer, arguments, decoding)
+
+    def step(values: Values, index: Tensor, cache: Any) -> Any:
+        current = _by_name(layer, *call.bind({**encoded, **values}))
+        arrived = {name: current[name] for name in pending}
+        outputs, cache = _call_with(layer_step, layer, arrived, index, cache)
+        call.record(outputs, values)
+        return cache
+
+    return step, empty
+
+
+def _holds_pending(argument: Any) -> bool:
+    return any(map(Decoding.is_pending, tree.flatten(argument)))
+
+
+def _parameters(function: Callable[..., Any]) -> list[str]:
+    return list(inspect.signature(function).parameters)
+
+
+def _by_name(layer: keras.Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    return {**dict(zip(_parameters(layer.call), args, strict=False)), **kwargs}
+
+
+def _call_with(
+    function: Callable[..., Any], layer: keras.Layer, arguments: dict[str, Any], *leading: Any
+) -> Any:
+    """Passes those `arguments` that `function` names, cast as the layer's own call casts them."""
+
+    def cast(item: Any) -> Any:
+        if layer.autocast and ops.is_tensor(item) and is_float(item):
+            return ops.cast(item, layer.compute_dtype)
+        return item
+
+    wanted = {name: arguments[name] for name in _parameters(function) if name in arguments}
+    return function(*leading, **tree.map_structure(cast, wanted))

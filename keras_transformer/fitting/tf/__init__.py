@@ -1,0 +1,1 @@
+"""TensorFlow only: the steps of each replica, and the tuned training step."""

@@ -1,0 +1,185 @@
+"""The TensorFlow training, test and prediction steps behind `ExactFit`."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from keras_transformer.backend import kernels
+from keras_transformer.backend.tf.tracing import without_grappler
+from keras_transformer.errors import InputError
+from keras_transformer.fitting.tf.updates import Updates
+
+Logs = dict[str, tf.Tensor]
+
+_STREAM_STRIDE = 1_000_003
+
+
+class Replicas:
+    """One compiled model's steps. It is a plain object, so Keras neither tracks nor saves it."""
+
+    def __init__(self, model: keras.Model) -> None:
+        self._model = model
+        self._strategy = model.distribute_strategy
+        self._count = self._strategy.num_replicas_in_sync
+        self._updates: Updates | None = None
+        self.built = False
+
+    def first_local(self, batch: Any) -> Any:
+        if batch is None:
+            raise InputError("The dataset is empty: it gave no batch.")
+        return _without_optionals(self._strategy.experimental_local_results(batch)[0])
+
+    def train_step(self, data: Any) -> Logs:
+        model = self._model
+        x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
+        updates = self._updates or Updates(model)
+        with kernels.tuned("training" if self._is_tuned() else None):
+            if shortcut := self._shortcut():
+                updates.add(*shortcut(x, y, sample_weight))
+                return model.get_metrics_result()
+            with tf.GradientTape() as tape:
+                y_pred = model(x, training=True)
+                loss, items = self._share_of_loss(x, y, y_pred, sample_weight, training=True)
+                scaled = model.optimizer.scale_loss(loss)
+        updates.add(tape.gradient(scaled, model.trainable_weights), items)
+        return model.compute_metrics(x, y, y_pred, sample_weight)
+
+    def _is_tuned(self) -> bool:
+        return not self._model.jit_compile and not _has_accelerator()
+
+    def _shortcut(self) -> Any:
+        return self._is_tuned() and self._count == 1 and self._model._shorter_step()
+
+    def test_step(self, data: Any) -> Logs:
+        x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
+        y_pred = self._model(x, training=False)
+        self._share_of_loss(x, y, y_pred, sample_weight, training=False)
+        return self._model.compute_metrics(x, y, y_pred, sample_weight)
+
+    def _share_of_loss(
+        self, x: Any, y: Any, y_pred: Any, sample_weight: Any, training: bool
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """This replica's term of the whole batch's loss, and the whole batch's count of items.
+
+        Keras gives each replica's mean an equal share. Here the loss proper counts by its items
+        (tokens, say), and the regularizers, which are means over rows, by the rows.
+        """
+        model = self._model
+        loss = model._compute_loss(x, y, y_pred, sample_weight, training=training)
+        rows = tf.shape(next(part for part in tf.nest.flatten(x) if part is not None))[0]
+        own = tf.stack([model._loss_items(y, y_pred, sample_weight), tf.cast(rows, tf.float32)])
+        total = own
+        if self._count > 1:
+            # Read before the all-reduce, during which another replica resets the layers' losses.
+            penalties = [tf.reduce_sum(tf.cast(term, loss.dtype)) for term in model.losses]
+            penalty = sum(penalties, tf.zeros_like(loss)) / self._count
+            total = tf.distribute.get_replica_context().all_reduce("SUM", own)
+            by_items, by_rows = tf.unstack(tf.math.divide_no_nan(own, total) * self._count)
+            if getattr(model.loss, "reduction", None) == "sum":
+                by_items = 1.0
+            loss = _times(loss - penalty, by_items) + _times(penalty, by_rows)
+        # The tracker sums over replicas, so that it logs the sum of the terms.
+        model._loss_tracker.update_state(loss * self._count, sample_weight=total[0] / self._count)
+        return loss, total[0]
+
+    def train_function(self) -> Callable[[Iterator[Any]], Logs]:
+        updates = self._updates = Updates(self._model)
+        function = self._function(self._model.train_step, after_each=updates.apply_when_due)
+        # Grappler finds nothing to gain in that step, and takes seconds to find it.
+        return without_grappler(function) if self._shortcut() else function
+
+    def test_function(self) -> Callable[[Iterator[Any]], Logs]:
+        return self._function(self._model.test_step, after_each=lambda: None)
+
+    def _function(
+        self, step: Callable[[Any], Logs], after_each: Callable[[], None]
+    ) -> Callable[[Iterator[Any]], Logs]:
+        model = self._model
+
+        def run(data: Any) -> Logs:
+            local = self._strategy.run(lambda part: step(_without_optionals(part)), args=(data,))
+            # Read outside the replicas, a metric is summed over all of them.
+            return {**self.first_local(local), **model.get_metrics_result()}
+
+        compiled = _Traces(run, model)
+
+        def function(iterator: Iterator[Any]) -> Logs:
+            logs = None
+            for _, data in zip(range(model.steps_per_execution), iterator, strict=False):
+                logs = compiled(data, getattr(iterator, "element_spec", None))
+                after_each()
+            if logs is None:
+                raise StopIteration
+            return logs
+
+        return function
+
+    def predict_function(self) -> Callable[[list[Any]], Any]:
+        def run(data: Any) -> Any:
+            outputs = self._strategy.run(self._model.predict_step, args=(data,))
+            return self._strategy.gather(outputs, axis=0)
+
+        compiled = _Traces(run, self._model)
+
+        def function(batches: list[Any]) -> Any:
+            outputs = [compiled(data, None) for data in batches]
+            return tf.nest.map_structure(lambda *parts: tf.concat(parts, 0), *outputs)
+
+        return function
+
+    def separate_random_streams(self) -> None:
+        """Gives each replica its own dropout masks, derived from the first replica's seeds."""
+        weights = set(map(id, self._model.weights))
+        states = [v for v in self._model.variables if id(v) not in weights]
+        if self._count == 1 or not states:
+            return
+
+        def offset() -> None:
+            context = tf.distribute.get_replica_context()
+            own = tf.stack([tf.convert_to_tensor(state.value) for state in states])
+            replica = tf.cast(context.replica_id_in_sync_group, own.dtype)
+            first = context.all_reduce("SUM", own * tf.cast(replica == 0, own.dtype))
+            for state, seed in zip(states, tf.unstack(first), strict=True):
+                state.assign(seed + tf.stack([replica * _STREAM_STRIDE, 0]))
+
+        tf.function(lambda: self._strategy.run(offset), autograph=False)()
+
+
+class _Traces:
+    """Traces a function once per dataset layout, not again for each new batch shape."""
+
+    def __init__(self, function: Callable[[Any], Any], model: keras.Model) -> None:
+        self._function = tf.autograph.experimental.do_not_convert(function)
+        self._model = model
+        self._by_spec: list[tuple[Any, Any]] = []
+
+    def __call__(self, data: Any, spec: Any) -> Any:
+        if self._model.run_eagerly:
+            return self._function(data)
+        for known, traced in self._by_spec:
+            if known == spec:
+                return traced(data)
+        signature = None if spec is None else [spec]
+        traced = tf.function(
+            self._function, signature, jit_compile=self._model.jit_compile, reduce_retracing=True
+        )
+        self._by_spec.append((spec, traced))
+        return traced(data)
+
+
+def _has_accelerator() -> bool:
+    return any(device.device_type != "CPU" for device in tf.config.get_visible_devices())
+
+
+def _times(value: tf.Tensor, share: Any) -> tf.Tensor:
+    """A replica with an empty batch has no share, and its mean may be NaN."""
+    return tf.math.multiply_no_nan(value, tf.cast(share, value.dtype))
+
+
+def _without_optionals(data: Any) -> Any:
+    """Keras's data adapters stand an empty Optional in for an input that is None."""
+    return tf.nest.map_structure(
+        lambda part: None if isinstance(part, tf.experimental.Optional) else part, data
+    )

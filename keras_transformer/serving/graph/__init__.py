@@ -1,0 +1,1 @@
+"""TensorFlow only: the signatures that an export serves."""

@@ -1,0 +1,1 @@
+"""Loading an export and calling it, as TF Serving does."""

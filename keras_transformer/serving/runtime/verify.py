@@ -1,0 +1,110 @@
+"""Checks that the stock TF Serving could load an export, and answer from it."""
+
+import dataclasses
+import pickle
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from keras_transformer.errors import ExportError, InputError, cause, check_positive
+from keras_transformer.serving.files import BATCHING
+from keras_transformer.serving.runtime.exported import open_export
+from keras_transformer.serving.runtime.saved_graph import Signature, reachable_ops, read_signatures
+from keras_transformer.serving.warm_up import Request, read_warm_up
+
+Outputs = dict[str, np.ndarray]
+
+
+@dataclasses.dataclass(frozen=True)
+class Verification:
+    """What `verify_export` saw. The dicts hold an entry for each signature's warm-up request.
+
+    Attributes:
+        path: The version's folder.
+        ops: The ops that loading and answering can run.
+        load_seconds: The time to load it.
+        first_seconds: The time of the first run, which optimizes the graph.
+        seconds: The median time of the later runs.
+        outputs: The answers.
+    """
+
+    path: Path
+    ops: list[str]
+    load_seconds: float
+    first_seconds: dict[str, float]
+    seconds: dict[str, float]
+    outputs: dict[str, dict[str, np.ndarray]]
+
+
+def verify_export(path: str | Path, repeats: int = 5) -> Verification:
+    """Runs an export's warm-up through the server's C++ loader, in a process of its own.
+
+    That process has no Python of TensorFlow's or ours, and only the ops that the stock server
+    links: TensorFlow's and tensorflow-text's. Every signature must answer, with one row of each
+    output for each row of the request, and with finite scores.
+
+    Args:
+        path: A version's folder, or the folder of versions, for the newest.
+        repeats: How often each request is run again, to time it.
+
+    Raises:
+        ExportError: The server would fail on it.
+    """
+    check_positive(repeats=repeats)
+    folder, _ = open_export(path)
+    signatures, ops = read_signatures(folder), sorted(reachable_ops(folder))
+    requests = _requests(folder, signatures)
+    runs = [(signatures[n].feeds(x), list(signatures[n].outputs.values())) for n, x in requests]
+    result = _replay(folder, ops, runs * (1 + repeats))
+    first, later, outputs = dict[str, float](), dict[str, float](), dict[str, Outputs]()
+    for at, request in enumerate(requests):
+        (arrays, seconds), *again = result["runs"][at :: len(requests)]
+        name = request.signature
+        answer = dict(zip(signatures[name].outputs, arrays, strict=True))
+        _check_outputs(request, answer)
+        outputs.setdefault(name, answer)
+        first.setdefault(name, seconds)
+        later.setdefault(name, statistics.median(seconds for _, seconds in again))
+    return Verification(folder, ops, result["load_seconds"], first, later, outputs)
+
+
+def _requests(folder: Path, signatures: dict[str, Signature]) -> list[Request]:
+    requests = read_warm_up(folder)
+    if odd := sorted({request.signature for request in requests} ^ signatures.keys()):
+        raise InputError(f"The export at {folder} has {odd} in its graph or warm-up, not in both.")
+    if not (folder / BATCHING).is_file():
+        raise InputError(f"The export at {folder} has no {BATCHING}. Export the model again.")
+    return requests
+
+
+def _replay(folder: Path, ops: list[str], runs: list[Any]) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as name:
+        job, answer = Path(name, "job"), Path(name, "answer")
+        job.write_bytes(pickle.dumps({"folder": str(folder), "ops": ops, "runs": runs}))
+        script = Path(__file__).with_name("replay.py")
+        command = [sys.executable, "-P", str(script), str(job), str(answer)]
+        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True)
+        if done.returncode:
+            words = cause(done.stderr.decode(errors="replace")[-300:])
+            raise ExportError(f"Running the export ended with status {done.returncode}: {words}")
+        result = pickle.loads(answer.read_bytes())
+    if "missing" in result:
+        raise ExportError(f"The stock server lacks these ops: {', '.join(result['missing'])}.")
+    if "error" in result:
+        raise ExportError(f"The server would fail on this export: {cause(result['error'])}")
+    return result
+
+
+def _check_outputs(request: Request, outputs: Outputs) -> None:
+    count = len(next(iter(request.inputs.values())))
+    for name, array in outputs.items():
+        where = f"`{name}` of `{request.signature}`"
+        if array.shape[:1] != (count,):
+            raise ExportError(f"{where} has shape {array.shape}, for a request of {count} rows.")
+        if array.dtype.kind == "f" and not np.isfinite(array).all():
+            raise ExportError(f"{where} is not finite, which REST cannot send.")

@@ -1,0 +1,90 @@
+"""What a model needs of a tokenizer, and the special ids that it puts around a sentence."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import keras
+
+from keras_transformer.errors import InputError
+
+_SPACE = " \t\n\v\f\r"  # What `tf.strings.strip` removes in an export.
+
+
+class BaseTokenizer(keras.Layer):
+    """What a model needs of a tokenizer. It is a layer so that Keras saves its files.
+
+    Attributes:
+        vocab_size: Ids go from 0 to one less than this.
+        pad_id, start_id, end_id: The special ids.
+        source_start: Ids that open every source, such as a task's prefix.
+        target_start: Ids that open every target, after the start token.
+    """
+
+    vocab_size: int
+    pad_id: int
+    start_id: int
+    end_id: int
+    source_start: tuple[int, ...] = ()
+    target_start: tuple[int, ...] = ()
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.built = True
+
+    def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        """Each text's ids, with no special ones added."""
+        raise NotImplementedError
+
+    def decode(self, rows: Iterable[Sequence[int]]) -> list[str]:
+        """Each row's text, up to its end token."""
+        raise NotImplementedError
+
+    def pieces(self, ids: Sequence[int]) -> list[str]:
+        """Each id's entry in the vocabulary. One that opens a word begins with "▁"."""
+        raise NotImplementedError
+
+    def to_graph(self) -> Any:
+        """A `tf.Module` with `encode` (strings to ragged int32) and `decode`.
+
+        Its `decode` is given neither padding nor the end token.
+        """
+        raise NotImplementedError
+
+    def _content(self, row: Sequence[int]) -> list[int]:
+        """A row's ids before the end token, less the padding."""
+        ids = [int(token) for token in row]
+        for token in ids:
+            if not 0 <= token < self.vocab_size:
+                raise InputError(f"Token id {token} is out of range: vocab_size={self.vocab_size}.")
+        ids = ids[: ids.index(self.end_id)] if self.end_id in ids else ids
+        return [token for token in ids if token != self.pad_id]
+
+
+def text_list(texts: Iterable[str], name: str = "texts") -> list[str]:
+    """A bare string is refused, since it would be taken letter by letter."""
+    items = [texts] if isinstance(texts, str | bytes) else list(texts)
+    if isinstance(texts, str | bytes) or not all(isinstance(item, str) for item in items):
+        raise InputError(f"`{name}` must be a list of strings. Received: {texts!r:.60}")
+    # A lone surrogate cannot be passed on as UTF-8.
+    return [item if item.isascii() else item.encode(errors="replace").decode() for item in items]
+
+
+def stripped(texts: Sequence[str]) -> list[str]:
+    return [text.strip(_SPACE) for text in text_list(texts)]
+
+
+def frame_sources(tokenizer: BaseTokenizer, texts: Sequence[str]) -> list[list[int]]:
+    """Each source as the encoder takes it; empty for a text with no tokens."""
+    rows = tokenizer.encode(stripped(texts))
+    return [[*tokenizer.source_start, *row, tokenizer.end_id] if row else [] for row in rows]
+
+
+def frame_targets(tokenizer: BaseTokenizer, texts: Sequence[str]) -> list[list[int]]:
+    """Each target's labels; empty for a text with no tokens."""
+    rows = tokenizer.encode(stripped(texts))
+    return [[*tokenizer.target_start, *row, tokenizer.end_id] if row else [] for row in rows]
+
+
+def frame_prefixes(tokenizer: BaseTokenizer, texts: Sequence[str]) -> list[list[int]]:
+    """Each text as the opening of a target."""
+    return [[*tokenizer.target_start, *row] for row in tokenizer.encode(stripped(texts))]

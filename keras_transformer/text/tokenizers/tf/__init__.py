@@ -1,0 +1,1 @@
+"""TensorFlow only: each tokenizer as ops that TF Serving links."""

@@ -1,0 +1,164 @@
+"""A keras-nlp tokenizer as TensorFlow ops that TF Serving links, and that keep no state.
+
+Byte pairs are merged at a cost that one long word cannot raise for all the others. keras-nlp's own
+merging pads every word to the longest, once for each merge of the longest.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+_TEXTS = tf.TensorSpec([None], tf.string)
+_IDS = tf.RaggedTensorSpec([None, None], tf.int32, ragged_rank=1)
+_RESOURCES = (tf.Module, tf.saved_model.experimental.TrackableResource)
+_TEXTS_PER_CALL = 1024
+
+
+class KerasNLPGraph(tf.Module):
+    """`decode` leaves out `opening` at the head of a row, and `silent` ids anywhere."""
+
+    def __init__(self, tokenizer: Any, opening: Sequence[int], silent: Sequence[int]) -> None:
+        super().__init__()
+        encode = functools.partial(_encode, tokenizer)
+        decode = functools.partial(_decode, tokenizer, opening, silent)
+        self._encode = tf.function(encode, autograph=False).get_concrete_function(_TEXTS)
+        self._decode = tf.function(decode, autograph=False).get_concrete_function(_IDS)
+        # Only its tables are saved. The layer would bring its cache, with the words it has seen.
+        parts = [part for name, part in vars(tokenizer).items() if name != "cache"]
+        self._resources = [part for part in parts if isinstance(part, _RESOURCES)]
+
+    def encode(self, texts: tf.Tensor) -> tf.RaggedTensor:
+        return self._encode(texts)
+
+    def decode(self, ids: tf.RaggedTensor) -> tf.Tensor:
+        return self._decode(ids)
+
+    def encode_list(self, texts: list[str]) -> list[list[int]]:
+        chunks = (texts[at : at + _TEXTS_PER_CALL] for at in range(0, len(texts), _TEXTS_PER_CALL))
+        return [row for chunk in chunks for row in self.encode(tf.constant(chunk)).to_list()]
+
+    def decode_list(self, rows: list[list[int]]) -> list[str]:
+        ids = tf.ragged.constant(rows, tf.int32, ragged_rank=1)
+        return [text.decode() for text in self.decode(ids).numpy()]
+
+
+def _encode(tokenizer: Any, texts: tf.Tensor) -> tf.RaggedTensor:
+    ids = tf.cast(_stateless(tokenizer).tokenize(texts), tf.int32)
+    if getattr(tokenizer, "add_bos", False):
+        ids = ids[:, 1:]
+    if getattr(tokenizer, "add_eos", False):
+        ids = ids[:, :-1]
+    # A byte outside the vocabulary comes as -1, and `add_prefix_space` gives a blank a token.
+    has_text = tf.gather(texts != "", ids.value_rowids())
+    return _keep(ids, has_text & (ids.values >= 0))
+
+
+def _decode(
+    tokenizer: Any, opening: Sequence[int], silent: Sequence[int], ids: tf.RaggedTensor
+) -> tf.Tensor:
+    ids = _after(opening, ids) if opening else ids
+    ids = _keep(ids, tf.reduce_all(ids.values[:, None] != tf.constant(silent), axis=1))
+    # A model can stop in the middle of a character's bytes.
+    texts = tf.strings.unicode_transcode(tokenizer.detokenize(ids), "UTF-8", "UTF-8")
+    if getattr(tokenizer, "add_prefix_space", False):
+        texts = tf.strings.regex_replace(texts, "^ ", "", replace_global=False)
+    return tf.ensure_shape(texts, [None])
+
+
+def _after(opening: Sequence[int], ids: tf.RaggedTensor) -> tf.RaggedTensor:
+    heads = ids.to_tensor(-1, shape=[None, len(opening)])
+    opens = tf.gather(tf.reduce_all(heads == tf.constant(opening), axis=1), ids.value_rowids())
+    return _keep(ids, ~opens | (tf.ragged.range(ids.row_lengths()).values >= len(opening)))
+
+
+def _keep(ids: tf.RaggedTensor, wanted: tf.Tensor) -> tf.RaggedTensor:
+    """`wanted` has one entry for each id of all the rows."""
+    return tf.ragged.boolean_mask(ids, ids.with_values(wanted))
+
+
+def _stateless(tokenizer: Any) -> Any:
+    """A twin that shares the tables, but does not pad, cut or remember; good for one trace."""
+    twin = object.__new__(type(tokenizer))  # `copy.copy` would save the layer and load it.
+    vars(twin).update(vars(tokenizer), sequence_length=None)
+    if hasattr(tokenizer, "cache"):
+        vars(twin).update(cache=_WordsOfOneCall(tokenizer.unsplittable_tokens or []))
+        vars(twin).update(_bpe_merge_tf=functools.partial(merged, twin))
+    return twin
+
+
+class _WordsOfOneCall:
+    """Stands in for the byte-pair cache, a table that would grow with a server's traffic.
+
+    The tokenizer inserts each new word's pieces and then looks all its words up. Here they pass
+    from the one step to the other as plain tensors.
+    """
+
+    def __init__(self, unsplittable: Sequence[str]) -> None:
+        self._words = self._pieces = tf.constant(list(unsplittable), tf.string)
+
+    def insert(self, words: tf.Tensor, pieces: tf.Tensor) -> None:
+        self._words = tf.concat([self._words, words], axis=0)
+        self._pieces = tf.concat([self._pieces, pieces], axis=0)
+
+    def lookup(self, words: tf.Tensor) -> tf.Tensor:
+        """Each word's pieces, or "" if it was not inserted."""
+        known = tf.size(self._words)
+        distinct, kinds = tf.unique(tf.concat([self._words, words], axis=0))
+        first_seen = tf.math.unsorted_segment_min(
+            tf.range(tf.size(kinds)), kinds, tf.size(distinct)
+        )
+        places = tf.minimum(tf.gather(first_seen, kinds[known:]), known)
+        return tf.gather(tf.concat([self._pieces, [""]], axis=0), places)
+
+
+# A word costs the square of its length, so a longer one is merged in parts of this many bytes.
+_LONGEST_PART = 256
+
+
+class _Pieces(NamedTuple):
+    text: tf.Tensor
+    place: tf.Tensor  # of its first byte, among the bytes of all the words
+    part: tf.Tensor  # the place at which its word, or its part of a long word, begins
+
+
+def merged(tokenizer: Any, words: tf.RaggedTensor) -> tf.RaggedTensor:
+    """Each word's pieces, from its letters: one for each byte."""
+    word_of, places = words.value_rowids(), tf.range(tf.size(words.values, tf.int64))
+    offsets = places - tf.gather(words.row_starts(), word_of)
+    letters = _Pieces(words.values, places, places - offsets % _LONGEST_PART)
+    any_length = _Pieces(*[tf.TensorShape([None])] * 3)
+    _, done = tf.while_loop(
+        lambda live, _: tf.size(live.text) > 0,
+        lambda live, done: _merge_once(tokenizer, live, done),
+        (letters, _Pieces(*(column[:0] for column in letters))),
+        shape_invariants=(any_length, any_length),
+    )
+    order = tf.argsort(done.place)
+    owners = tf.gather(word_of, tf.gather(done.place, order))
+    texts = tf.gather(done.text, order)
+    return tf.RaggedTensor.from_value_rowids(texts, owners, words.nrows(), validate=False)
+
+
+def _merge_once(tokenizer: Any, live: _Pieces, done: _Pieces) -> tuple[_Pieces, _Pieces]:
+    """Joins the first of each part's best pairs. A part that has none is done."""
+    no_rank, following = tokenizer.merge_ranks_lookup_default, tf.roll(live.text, -1, 0)
+    ranks = tokenizer.merge_ranks.lookup(tf.strings.join([live.text, following], " "))
+    ranks = tf.where(tf.concat([live.part[:-1] == live.part[1:], [False]], 0), ranks, no_rank)
+    groups = tf.unique(live.part).idx
+
+    def least(values: tf.Tensor) -> tf.Tensor:
+        return tf.gather(tf.math.segment_min(values, groups), groups)
+
+    best = least(ranks)
+    ends = best == no_rank
+    joins = ~ends & (live.place == least(tf.where(ranks == best, live.place, tf.int64.max)))
+    live = live._replace(text=tf.where(joins, live.text + following, live.text))
+    stays, leaves = tf.where(~ends & ~tf.roll(joins, 1, 0))[:, 0], tf.where(ends)[:, 0]
+    return (
+        _Pieces(*(tf.gather(column, stays) for column in live)),
+        _Pieces(
+            *(tf.concat([a, tf.gather(b, leaves)], 0) for a, b in zip(done, live, strict=True))
+        ),
+    )

@@ -1,0 +1,27 @@
+"""Marian's tokenizer as TensorFlow ops that TF Serving links."""
+
+import tensorflow as tf
+import tensorflow_text
+
+
+class MarianGraph(tf.Module):
+    def __init__(self, proto: bytes, pieces: list[str], unknown_id: int, tag: str) -> None:
+        super().__init__()
+        self._splitter = tensorflow_text.SentencepieceTokenizer(proto, out_type=tf.string)
+        self._pieces = tf.constant(pieces)
+        entries = tf.lookup.KeyValueTensorInitializer(self._pieces, tf.range(len(pieces)))
+        self._ids = tf.lookup.StaticHashTable(entries, unknown_id)
+        self._unknown_id, self._tag = unknown_id, tag
+
+    def encode(self, texts: tf.Tensor) -> tf.RaggedTensor:
+        rest = tf.strings.regex_replace(texts, self._tag, "", replace_global=False)
+        tag_lengths = tf.strings.length(texts) - tf.strings.length(rest)
+        tags = tf.strings.substr(texts, tf.zeros_like(tag_lengths), tag_lengths)
+        openings = tf.ragged.boolean_mask(tags[:, None], tag_lengths[:, None] > 0)
+        pieces = tf.concat([openings, self._splitter.tokenize(rest)], axis=1)
+        return tf.ragged.map_flat_values(self._ids.lookup, pieces)
+
+    def decode(self, ids: tf.RaggedTensor) -> tf.Tensor:
+        known = tf.ragged.boolean_mask(ids, ids != self._unknown_id)
+        texts = self._splitter.detokenize(tf.gather(self._pieces, known))
+        return tf.strings.strip(tf.strings.regex_replace(texts, "▁", " "))
