@@ -1,15 +1,31 @@
-"""Questions about tensors and layers that Keras's public interface cannot answer."""
+"""What differs between Keras's backends, and what its public interface cannot answer."""
 
 from typing import Any, TypeAlias
 
 import keras
 import numpy as np
 
+from keras_transformer.errors import InputError
+
 Tensor: TypeAlias = Any
 Shape: TypeAlias = tuple[int | None, ...]
 
 NAME: str = keras.backend.backend()
 HIDDEN = -1e9  # Added to float32 attention scores; in float16 it would overflow.
+
+# Code outside `backend/` asks for the difference that it depends on, not for the backend's name.
+HAS_DYNAMIC_GRAPHS = NAME == "tensorflow"  # One trace serves any shape, and can cut up its batch.
+HAS_GRAPH_RANDOMNESS = NAME == "tensorflow"  # A traced function can draw `fresh_seeds`.
+HAS_TF_DATA = NAME == "tensorflow"  # Batches are fed by `tf.data`.
+HAS_TF_DISTRIBUTE = NAME == "tensorflow"  # `fit` runs our own steps, under a strategy or none.
+HAS_TF_SUMMARY = NAME == "tensorflow"  # TensorBoard's events can be written.
+DONATES_BUFFERS = NAME == "jax"  # A step uses up its variables' buffers, so none may be shared.
+
+
+def require_tensorflow(what: str, cure: str = "") -> None:
+    """Refuses `what`, such as "Exporting", on any other backend."""
+    if NAME != "tensorflow":
+        raise InputError(f"{what} needs the TensorFlow backend, not {NAME}. {cure}".strip())
 
 
 def concrete_values(tensor: Tensor) -> np.ndarray | None:
