@@ -31,6 +31,11 @@ class BaseTokenizer(keras.Layer):
         super().__init__(**kwargs)
         self.built = True
 
+    @property
+    def source_end(self) -> tuple[int, ...]:
+        """Ids that close every source: the end token, unless the model was trained without."""
+        return (self.end_id,)
+
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         """Each text's ids, with no special ones added."""
         raise NotImplementedError
@@ -76,7 +81,7 @@ def stripped(texts: Sequence[str]) -> list[str]:
 def frame_sources(tokenizer: BaseTokenizer, texts: Sequence[str]) -> list[list[int]]:
     """Each source as the encoder takes it; empty for a text with no tokens."""
     rows = tokenizer.encode(stripped(texts))
-    return [[*tokenizer.source_start, *row, tokenizer.end_id] if row else [] for row in rows]
+    return [[*tokenizer.source_start, *row, *tokenizer.source_end] if row else [] for row in rows]
 
 
 def frame_targets(tokenizer: BaseTokenizer, texts: Sequence[str]) -> list[list[int]]:
