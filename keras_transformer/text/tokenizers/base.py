@@ -18,6 +18,7 @@ class BaseTokenizer(keras.Layer):
         pad_id, start_id, end_id: The special ids.
         source_start: Ids that open every source, such as a task's prefix.
         target_start: Ids that open every target, after the start token.
+        sequence_length: The width to which the model's training text was cut and padded, if any.
     """
 
     vocab_size: int
@@ -26,6 +27,7 @@ class BaseTokenizer(keras.Layer):
     end_id: int
     source_start: tuple[int, ...] = ()
     target_start: tuple[int, ...] = ()
+    sequence_length: int | None = None
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -35,6 +37,11 @@ class BaseTokenizer(keras.Layer):
     def source_end(self) -> tuple[int, ...]:
         """Ids that close every source: the end token, unless the model was trained without."""
         return (self.end_id,)
+
+    @property
+    def unknown_id(self) -> int | None:
+        """The id that `encode` gives to text outside the vocabulary, if that is to be reported."""
+        return None
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         """Each text's ids, with no special ones added."""
