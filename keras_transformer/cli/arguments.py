@@ -8,12 +8,12 @@ from keras_transformer.errors import InputError
 from keras_transformer.text.corpus.pairs import Corpus, read_pairs
 
 _DECODING: dict[str, tuple[type, str, str]] = {
-    "beam_size": (int, "N", "hypotheses kept alive; 1 is greedy (default: 4)"),
+    "beam_size": (int, "N", "hypotheses kept alive, up to 256; 1 is greedy (default: 4)"),
     "length_penalty": (float, "A", "higher favours longer output (default: 0.6)"),
-    "max_length": (int, "N", "most tokens to write (default: twice the source's, plus 10)"),
+    "max_length": (int, "N", "most tokens to write, up to 65,536 (default: 2 x source + 10)"),
     "min_length": (int, "N", "fewest tokens to write (default: 1)"),
-    "max_source_length": (int, "N", "a longer source is cut and reported (default: 512)"),
-    "no_repeat_ngram_size": (int, "N", "never repeat a run of N tokens"),
+    "max_source_length": (int, "N", "cut and report a longer source; up to 65,536 (default: 512)"),
+    "no_repeat_ngram_size": (int, "N", "never repeat a run of N tokens, up to 64"),
     "repetition_penalty": (float, "X", "above 1 discourages tokens already written"),
     "temperature": (float, "T", "sample at this temperature"),
     "top_k": (int, "K", "sample among the K likeliest tokens"),

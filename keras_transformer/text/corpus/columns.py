@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 from keras_transformer.errors import InputError
 from keras_transformer.text.corpus.lines import nfc
+from keras_transformer.text.corpus.reader import Column, File
 
-Column = str | int
-"""A name, or a number that counts from 1."""
+MOST_COLUMNS = 16_384  # As in Excel.
 
 # Each group lists the labels that mean the same as its first.
 _SYNONYMS = """
@@ -58,9 +58,14 @@ def is_id(cell: str) -> bool:
 
 
 def choose_columns(
-    names: Sequence[str], rows: Sequence[Sequence[str]], columns: Sequence[Column] | None, file: str
+    names: Sequence[str],
+    rows: Sequence[Sequence[str]],
+    columns: Sequence[Column] | None,
+    file: File,
 ) -> tuple[int, int]:
     """Return the positions of source and target. Without a header, `names` are empty strings."""
+    if len(names) > MOST_COLUMNS:
+        raise InputError(f"{file} has over {MOST_COLUMNS:,} columns; check how it was written")
     if columns:
         positions = [_position(column, names, file) for column in columns]
     else:
@@ -73,7 +78,7 @@ def choose_columns(
     return positions[0], positions[1]
 
 
-def _position(column: Column, names: Sequence[str], file: str) -> int:
+def _position(column: Column, names: Sequence[str], file: File) -> int:
     if isinstance(column, int):
         matches = [column - 1] if column <= len(names) else []
     else:

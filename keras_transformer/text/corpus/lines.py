@@ -10,8 +10,11 @@ from typing import BinaryIO
 
 from keras_transformer.errors import InputError
 
+LONGEST_LINE = 1 << 20
+"""In characters: 16 for each of the most tokens that a source may have."""
+
+_LONGEST_WITH_MARKS = LONGEST_LINE + 3  # A byte-order mark and two CRs are no part of the line.
 _CHUNK_SIZE = 1 << 16
-_LONGEST_FIRST_LINE = 1 << 20
 _BOM = "\ufeff"
 _GZIP = b"\x1f\x8b"
 _ZIP = b"PK\x03\x04"
@@ -24,27 +27,43 @@ _MARKS = {
 nfc = partial(unicodedata.normalize, "NFC")
 
 
-def read_lines(stream: BinaryIO, name: str, encoding: str | None = None) -> Iterator[str]:
+class CutLine(str):
+    """The start of a line that was longer than `LONGEST_LINE`."""
+
+
+def read_lines(
+    stream: BinaryIO, name: str, encoding: str | None = None, *, cut: bool = False
+) -> Iterator[str]:
     """Yield each line of a plain or gzipped stream, in NFC, as soon as it has arrived.
 
     Only LF and CRLF end a line, except in a file that has CRs and no LF. The text is UTF-8 unless
     a byte-order mark or, failing that, `encoding` says otherwise. `name` is for error messages.
+    An over-long line is an error or, with `cut`, a `CutLine`.
     """
-    return map(nfc, read_raw_lines(stream, name, encoding))
+    chunks = plain_chunks(stream, name)
+    for line in split_lines(chunks, name, encoding, live=not stream.seekable(), cut=cut):
+        yield type(line)(nfc(line))
 
 
-def read_raw_lines(stream: BinaryIO, name: str, encoding: str | None = None) -> Iterator[str]:
-    """`read_lines` without NFC, which would turn a Greek question mark into a CSV separator."""
+def split_lines(
+    chunks: Iterator[bytes], name: str, encoding: str | None, live: bool = False, cut: bool = False
+) -> Iterator[str]:
+    """`read_lines` of uncompressed bytes, without NFC. It never reads ahead in a `live` pipe."""
     _check_encoding(encoding)
-    head, chunks = _peek(_plain_chunks(stream, name), *_MARKS)
+    head, chunks = _peek(chunks, *_MARKS)
     declared = next((codec for mark, codec in _MARKS.items() if head.startswith(mark)), encoding)
     codec = declared or "utf-8"
     texts = _decode(chunks, codec)
     number = 1
     try:
-        for line in _split(_with_lf_endings(texts) if stream.seekable() else texts):
+        for line in _split(texts if live else _with_lf_endings(texts)):
             if number <= 2 and not declared and _betrays_utf16(line, number):
                 raise UnicodeError
+            if isinstance(line, CutLine) and not cut:
+                raise InputError(
+                    f"{name}, line {number} is longer than the limit of {LONGEST_LINE:,} "
+                    "characters; put each sentence or record on a line of its own"
+                )
             yield line
             number += 1
     except UnicodeError:
@@ -68,7 +87,8 @@ def _betrays_utf16(line: str, number: int) -> bool:
     return "\0" in line if number == 1 else line.startswith("\0")
 
 
-def _plain_chunks(stream: BinaryIO, name: str) -> Iterator[bytes]:
+def plain_chunks(stream: BinaryIO, name: str) -> Iterator[bytes]:
+    """A stream's bytes, uncompressed, a little at a time."""
     # On a pipe, a buffered `read` waits for a whole chunk; `read1` returns what is there.
     read = getattr(stream, "read1", stream.read)
     head, chunks = _peek(iter(partial(read, _CHUNK_SIZE), b""), _GZIP, _ZIP)
@@ -122,18 +142,33 @@ def _with_lf_endings(texts: Iterator[str]) -> Iterator[str]:
     head = ""
     for text in texts:
         head += text
-        if "\n" in text or len(head) > _LONGEST_FIRST_LINE:
+        if "\n" in text or len(head) > LONGEST_LINE:
             break
     texts = chain([head], texts)
-    return texts if "\n" in head else (text.replace("\r", "\n") for text in texts)
+    has_cr_alone = "\r" in head and "\n" not in head
+    return (text.replace("\r", "\n") for text in texts) if has_cr_alone else texts
 
 
 def _split(texts: Iterator[str]) -> Iterator[str]:
-    unfinished = ""
+    """Of an over-long line, yield the start at once and pass over the rest."""
+    begun: list[str] = []  # The pieces of a line whose end has not arrived.
+    length = 0
     for text in texts:
-        *lines, unfinished = (unfinished + text).split("\n")
-        for line in lines:
-            # Files joined with `cat` have a byte-order mark at each seam.
-            yield line.lstrip(_BOM).rstrip("\r")
-    if last := unfinished.lstrip(_BOM):
-        yield last.rstrip("\r")
+        *lines, unfinished = text.split("\n")
+        if lines:
+            if length <= _LONGEST_WITH_MARKS:
+                yield _trimmed("".join([*begun, lines[0]]))
+            yield from map(_trimmed, lines[1:])
+            begun, length = [], 0
+        if length <= _LONGEST_WITH_MARKS:
+            begun.append(unfinished)
+            if (length := length + len(unfinished)) > _LONGEST_WITH_MARKS:
+                yield CutLine(_trimmed("".join(begun)))
+    if length <= _LONGEST_WITH_MARKS and (last := "".join(begun).lstrip(_BOM)):
+        yield _trimmed(last)
+
+
+def _trimmed(line: str) -> str:
+    # Files joined with `cat` have a byte-order mark at each seam.
+    line = line.lstrip(_BOM).rstrip("\r")
+    return line if len(line) <= LONGEST_LINE else CutLine(line[:LONGEST_LINE])

@@ -1,27 +1,20 @@
 """Parallel text, from files or from Python, as a stream of `(source, target)` strings."""
 
 import os
-import re
-import reprlib
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from functools import partial
-from itertools import islice
-from pathlib import Path
 from typing import Any
 
 from keras_transformer.errors import DataWarning, InputError
-from keras_transformer.text.corpus.columns import Column, parse_columns
-from keras_transformer.text.corpus.json_lines import JsonLines, inspect_json_lines, looks_like_json
-from keras_transformer.text.corpus.lines import nfc, read_raw_lines
-from keras_transformer.text.corpus.tables import SAMPLE_SIZE, Table, find_separator, inspect_table
+from keras_transformer.text.corpus.columns import parse_columns
+from keras_transformer.text.corpus.delimited import read_delimited
+from keras_transformer.text.corpus.lines import nfc
+from keras_transformer.text.corpus.reader import Choices, Column, File, Pair, Reader, quote, sample
+from keras_transformer.text.corpus.records import looks_like_json, read_json_lines
+from keras_transformer.text.skipped import Skipped
 
-Pair = tuple[str, str]
-
-_SEPARATORS = {"tsv": "\t", "csv": ";,", "jsonl": ""}
-_SUFFIXES = {".tsv": "tsv", ".csv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl"}
-_LINES_TO_NAME = 5
+_FORMS = {"tsv": read_delimited, "csv": read_delimited, "jsonl": read_json_lines}
 
 
 class Corpus:
@@ -69,16 +62,16 @@ def read_pairs(
         InputError: A file cannot be read, is ambiguous or holds no pairs, or aligned files differ
             in length.
     """
-    file = _TextFile.find(path, encoding)
+    file = File.find(path, encoding)
     if target_path is not None:
         if any(option is not None for option in (columns, header, file_format, quoting)):
             raise InputError(
                 "--columns, --header, --format and --quoting describe one file of pairs; "
                 "leave them out for two aligned files"
             )
-        return _aligned_corpus(file, _TextFile.find(target_path, encoding))
+        return _aligned_corpus(file, File.find(target_path, encoding))
     columns = None if columns is None else parse_columns(columns)
-    table = _TableFile(file, _inspect(file, columns, header, file_format, quoting))
+    table = _TableFile(file, _reader(file, Choices(columns, header, file_format, quoting)))
     if next(table.pairs(), None) is None:
         raise InputError(f"{file} has a header but no pairs; check how it was written")
     return Corpus(table.pairs, str(file))
@@ -99,7 +92,7 @@ def as_pairs(pairs: Any) -> Iterable[Pair]:
     if isinstance(pairs, str | bytes | os.PathLike):
         raise InputError(f"expected sentence pairs, got {pairs!r}; open a file with read_pairs")
     if isinstance(pairs, Mapping) or not isinstance(pairs, Iterable):
-        raise InputError(f"expected a list of (source, target) pairs, got {_quote(pairs)}")
+        raise InputError(f"expected a list of (source, target) pairs, got {quote(pairs)}")
     if isinstance(pairs, list | tuple):
         return [_as_pair(item) for item in pairs]
     if isinstance(pairs, Iterator):
@@ -107,57 +100,24 @@ def as_pairs(pairs: Any) -> Iterable[Pair]:
     return Corpus(lambda: map(_as_pair, pairs), f"a {type(pairs).__name__}")
 
 
-@dataclass(frozen=True)
-class _TextFile:
-    """A file whose lines can be read any number of times."""
-
-    name: str
-    path: Path
-    encoding: str | None
-
-    @classmethod
-    def find(cls, path: str | os.PathLike[str], encoding: str | None) -> "_TextFile":
-        if not isinstance(path, str | os.PathLike):
-            raise InputError(f"expected the path of a file, got {_quote(path)}")
-        name = os.fspath(path)
-        if re.match(r"[A-Za-z][\w+.-]+://", name):
-            raise InputError(f"{name} is a URL; copy the file to a local disk and give its path")
-        return cls(name, Path(name).expanduser().absolute(), encoding)
-
-    def __str__(self) -> str:
-        return self.name
-
-    def lines(self) -> Iterator[str]:
-        try:
-            if self.path.is_dir():
-                raise InputError(f"{self} is a folder; give the path of a file in it")
-            if self.path.exists() and not self.path.is_file():
-                raise InputError(f"{self} is a pipe, which cannot be read twice; save it to a file")
-            with self.path.open("rb") as stream:
-                yield from read_raw_lines(stream, self.name, self.encoding)
-        except OSError as error:
-            raise InputError(f"cannot read {self}: {error.strerror}; check the path") from error
-
-    def format_by_suffix(self) -> str | None:
-        return _SUFFIXES.get(Path(self.name.lower().removesuffix(".gz")).suffix)
-
-
 class _TableFile:
     """One file of pairs, which reports the rows that it skips after its first full pass."""
 
-    def __init__(self, file: _TextFile, layout: Table | JsonLines) -> None:
+    def __init__(self, file: File, reader: Reader) -> None:
         self._file = file
-        self._layout = layout
+        self._reader = reader
         self._has_warned = False
 
     def pairs(self) -> Iterator[Pair]:
-        skipped = _Skipped()
+        skipped = Skipped()
         pair = None
-        for pair in self._layout.pairs(self._file.lines(), skipped.add):
-            yield pair
+        for pair in self._reader.pairs(skipped.add):
+            yield nfc(pair[0]), nfc(pair[1])
         if not skipped.count:
             return
-        message = f"{self._file}: {skipped}, expected {self._layout.expectation}"
+        s = "s" if skipped.count > 1 else ""
+        rows = f"{skipped.count} row{s} (line{s} {skipped})"
+        message = f"{self._file}: skipped {rows}, expected {self._reader.expected}"
         if pair is None:
             raise InputError(message)
         if not self._has_warned:
@@ -165,53 +125,18 @@ class _TableFile:
             warnings.warn(message, DataWarning, stacklevel=2)
 
 
-class _Skipped:
-    """A count of skipped rows, with the line numbers of the first few."""
-
-    def __init__(self) -> None:
-        self.count = 0
-        self._lines: list[str] = []
-
-    def add(self, number: int) -> None:
-        self.count += 1
-        if self.count <= _LINES_TO_NAME:
-            self._lines.append(str(number))
-
-    def __str__(self) -> str:
-        s = "s" if self.count > 1 else ""
-        more = ", ..." if self.count > _LINES_TO_NAME else ""
-        return f"skipped {self.count} row{s} (line{s} {', '.join(self._lines)}{more})"
-
-
-def _inspect(
-    file: _TextFile,
-    columns: Sequence[Column] | None,
-    header: bool | None,
-    file_format: str | None,
-    quoting: bool | None,
-) -> Table | JsonLines:
-    if file_format is not None and file_format not in _SEPARATORS:
-        raise InputError(f"unknown format {file_format!r}; --format takes tsv, csv or jsonl")
-    sample = list(islice(filter(str.strip, file.lines()), SAMPLE_SIZE))
-    if not sample:
+def _reader(file: File, choices: Choices) -> Reader:
+    form = choices.file_format
+    if form is not None and form not in _FORMS:
+        raise InputError(f"unknown format {form!r}; --format takes tsv, csv or jsonl")
+    if not (first := sample(filter(str.strip, file.lines()))):
         raise InputError(f"{file} is empty; give a file with sentence pairs")
-    likely = file_format or file.format_by_suffix()
-    if likely == "jsonl" or (not file_format and looks_like_json(sample)):
-        return inspect_json_lines(sample, str(file), columns)
-    expected = _SEPARATORS[likely or "tsv"]
-    candidates = expected if file_format else expected + "\t;,"
-    separator = find_separator(sample, candidates, columns, expected=expected if likely else "")
-    if separator is None:
-        raise InputError(
-            f"{file} does not have two columns; give a second file with the target sentences, "
-            "or name the format with --format tsv|csv|jsonl"
-        )
-    return inspect_table(
-        file.lines, sample, str(file), separator, columns=columns, header=header, quoting=quoting
-    )
+    if not form and (file.suffix in (".jsonl", ".ndjson", ".json") or looks_like_json(first)):
+        form = "jsonl"
+    return _FORMS[form or "tsv"](file, choices)
 
 
-def _aligned_corpus(source: _TextFile, target: _TextFile) -> Corpus:
+def _aligned_corpus(source: File, target: File) -> Corpus:
     source_lines, source_end = _measure(source)
     target_lines, target_end = _measure(target)
     if source_lines != target_lines and source_end != target_end:
@@ -224,7 +149,7 @@ def _aligned_corpus(source: _TextFile, target: _TextFile) -> Corpus:
     return Corpus(partial(_aligned_pairs, source, target), f"{source} and {target}")
 
 
-def _measure(file: _TextFile) -> tuple[int, int]:
+def _measure(file: File) -> tuple[int, int]:
     """The number of lines, and the number of the last one that is not blank."""
     count = end = 0
     for count, line in enumerate(file.lines(), 1):
@@ -233,7 +158,7 @@ def _measure(file: _TextFile) -> tuple[int, int]:
     return count, end
 
 
-def _aligned_pairs(source: _TextFile, target: _TextFile) -> Iterator[Pair]:
+def _aligned_pairs(source: File, target: File) -> Iterator[Pair]:
     # The longer file has only blank lines left when the shorter one ends.
     return zip(map(nfc, source.lines()), map(nfc, target.lines()), strict=False)
 
@@ -257,16 +182,11 @@ def _as_pair(item: Any) -> Pair:
     match item.tolist() if hasattr(item, "tolist") else item:
         case [str() | bytes() as source, str() | bytes() as target]:
             return _as_text(source), _as_text(target)
-    raise InputError(f"expected a (source, target) pair of strings, got {_quote(item)}")
+    raise InputError(f"expected a (source, target) pair of strings, got {quote(item)}")
 
 
 def _as_text(text: str | bytes) -> str:
     try:
         return nfc(text.decode() if isinstance(text, bytes) else str(text))
     except UnicodeDecodeError:
-        raise InputError(f"{_quote(text)} is not UTF-8; decode it to a string first") from None
-
-
-def _quote(value: Any) -> str:
-    """A value's `repr`, short and on one line."""
-    return " ".join(reprlib.repr(value).split())
+        raise InputError(f"{quote(text)} is not UTF-8; decode it to a string first") from None
