@@ -99,9 +99,10 @@ def take(tensor: Tensor, rows: Tensor) -> Tensor:
 
 @_kernel
 def pick(rows: Tensor, columns: Tensor) -> Tensor:
-    """`rows[i, columns[i, j]]`. `ops.take_along_axis` would first broadcast both, slowly."""
-    first = ops.arange(ops.shape(columns)[0], dtype="int32")[:, None] * ops.shape(rows)[1]
-    return ops.take(ops.reshape(rows, (-1,)), first + columns, axis=0)
+    """`rows[i, columns[i, j], ...]`. `ops.take_along_axis` would first broadcast both, slowly."""
+    batch, each, *rest = ops.shape(rows)
+    first = ops.arange(batch, dtype="int32")[:, None] * each
+    return ops.take(ops.reshape(rows, (batch * each, *rest)), first + columns, axis=0)
 
 
 @_kernel

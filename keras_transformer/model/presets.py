@@ -14,7 +14,7 @@ from keras_transformer.layers.positions import AlibiBias, RelativePositionBias
 from keras_transformer.layers.residual import NORMALIZATIONS, make_normalization
 from keras_transformer.model.seq2seq import Seq2Seq
 from keras_transformer.text.tokenizers.base import BaseTokenizer
-from keras_transformer.text.tokenizers.keras_nlp import as_tokenizer
+from keras_transformer.text.tokenizers.wrapping import as_tokenizers
 
 POSITIONS = ("sinusoidal", "learned", "rotary", "alibi", "relative")
 
@@ -115,8 +115,7 @@ def build_transformer(
         dtype: A dtype policy, such as `"mixed_bfloat16"`; by default, Keras's global one.
     """
     config = TransformerConfig.preset(config) if isinstance(config, str) else config
-    tokenizer = as_tokenizer(tokenizer)
-    source_tokenizer = source_tokenizer and as_tokenizer(source_tokenizer)
+    tokenizer, source_tokenizer = as_tokenizers(tokenizer, source_tokenizer)
     embed = _embedding("embedding", config, tokenizer, dtype)
     embed_source = embed
     if source_tokenizer is not None:

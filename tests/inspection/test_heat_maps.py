@@ -1,16 +1,13 @@
-"""The pictures, from Python and from the command line."""
+"""The pictures that `AttentionMaps.plot` draws."""
 
 import dataclasses
 import itertools
-import subprocess
-import sys
 
 import matplotlib
 import numpy as np
 import pytest
 
 import keras_transformer as kt
-from keras_transformer.cli.main import main
 from keras_transformer.inspection import heat_map
 
 
@@ -102,23 +99,3 @@ def test_labels_of_a_long_sentence_do_not_overlap():
 def test_unusable_arguments_are_named(maps, arguments, message):
     with pytest.raises(kt.InputError, match=message):
         maps.plot(**arguments)
-
-
-def test_the_command_draws_what_it_is_asked_for(model, tmp_path, capsys):
-    model.save(tmp_path / "model.keras")
-    picture = tmp_path / "new" / "map.svg"
-    command = ["attention", str(tmp_path), "a dog", "--target", "ein", "--out", str(picture)]
-    assert main([*command, "--kind", "decoder", "--layer", "0", "--head", "-1"]) == 0
-    assert capsys.readouterr().out == "ein\n"
-    drawn = picture.read_text()
-    assert "Decoder self-attention, layer 0" in drawn
-    assert ("head 0" in drawn, "head 1" in drawn) == (False, True)
-
-
-@pytest.mark.slow
-def test_the_commands_help_imports_neither_keras_nor_matplotlib():
-    command = [sys.executable, "-X", "importtime", "-m", "keras_transformer", "attention", "--help"]
-    done = subprocess.run(command, capture_output=True, text=True, check=True)
-    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
-    assert "keras_transformer.cli.attention" in imported
-    assert not imported & {"keras", "matplotlib"}

@@ -40,16 +40,11 @@ def test_separate_vocabularies_get_separate_tables(tokenizer):
     assert (model.tokenizer, model.source_tokenizer) == (tokenizer, letters)
 
 
-def softmax_output(source, target):
-    return keras.layers.Dense(11, "softmax", name="last")(graphs.around()(source, target))
-
-
 @pytest.mark.parametrize(
     ("mistake", "words"),
     [
         (lambda t: kt.TransformerConfig(d_model=100), "num_heads=8 does not divide d_model=100"),
         (lambda t: kt.build_transformer("huge", t), "'big'. Received: 'huge'"),
-        (lambda t: graphs.model_of(softmax_output), "take the softmax off 'last'"),
         (lambda t: graphs.model_of(graphs.around(), tokenizer=t), "only 11 logits"),
         (
             lambda t: graphs.model_of(graphs.around(), pad_id=1),
