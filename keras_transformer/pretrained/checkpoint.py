@@ -1,24 +1,22 @@
-"""A checkpoint's files and settings, in a folder or on the Hugging Face Hub."""
+"""A checkpoint's settings and tensors, in a folder or on the Hugging Face Hub."""
 
+import functools
 import importlib
 import json
-from collections.abc import Mapping
+import reprlib
+import zipfile
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from keras_transformer.errors import InputError
+import numpy as np
+
+from keras_transformer.errors import InputError, cause
+
+# Each is read as float32 when it is called for, so that only one is in memory at a time.
+Tensors = dict[str, Callable[[], np.ndarray]]
 
 _SMALL_FILES = ["*.json", "*.model", "*.spm", "merges.txt"]
-
-
-def from_extra(module: str) -> Any:
-    try:
-        return importlib.import_module(module)
-    except ImportError:
-        raise InputError(
-            f"Importing a pretrained model needs {module}: install this package's `pretrained` "
-            f"extra, or run `pip install {module}`."
-        ) from None
 
 
 class Settings(dict[str, Any]):
@@ -32,9 +30,8 @@ class Settings(dict[str, Any]):
         raise InputError(f"{self.file} has no `{name}`. Save the checkpoint again, whole.")
 
     def unsupported(self, name: str, cure: str) -> InputError:
-        return InputError(
-            f"{self.file} sets {name}={self[name]!r:.80}, which is not supported: {cure}."
-        )
+        value = reprlib.repr(self[name])
+        return InputError(f"{self.file} sets {name}={value}, which is not supported: {cure}.")
 
     def choice(self, name: str, meanings: Mapping[str, Any]) -> Any:
         """What the entry's value means here."""
@@ -76,18 +73,42 @@ class Checkpoint:
             return Settings(file, json.loads(path.read_bytes()))
         except (ValueError, AttributeError):
             raise InputError(f"{path} is not a JSON object. Download or save it again.") from None
+        except RecursionError:
+            raise InputError(f"{path} is nested too deeply to read. Save it again.") from None
 
     def optional_settings(self, file: str) -> Settings:
         return self.settings(file) if self.has(file) else Settings(file, {})
 
-    def fetch(self, files: list[str]) -> None:
+    def tensors(self) -> Tensors:
+        """The weights by name, whatever files and precision hold them."""
+        formats = {"model.safetensors": _open_safetensors, "pytorch_model.bin": _open_pickle}
+        for file, open_shard in formats.items():
+            if shards := self._shards(file):
+                return {name: read for shard in shards for name, read in open_shard(shard).items()}
+        raise InputError(f"{self.name} has no weights: it needs {' or '.join(formats)}.")
+
+    def _shards(self, file: str) -> list[Path]:
+        """`file` itself, or the parts that its index lists; empty if there is neither."""
+        self._fetch([file])
+        if self.has(file):
+            return [self.path(file)]
+        if not self.has(index := f"{file}.index.json"):
+            return []
+        shards = sorted(set(self.settings(index)["weight_map"].values()))
+        for shard in shards:
+            if Path(shard).name != shard:
+                raise InputError(f"{index} lists {shard}. Shards must lie beside their index.")
+        self._fetch(shards)
+        return [self.path(shard) for shard in shards]
+
+    def _fetch(self, files: list[str]) -> None:
         """Downloads those of the files that the hub has, from the config's own commit."""
         if self._on_hub and not all(map(self.has, files)):
             # The config is listed so that the client does not warn when nothing else matches.
             self._download([*files, "config.json"], revision=self._folder.name)
 
     def _download(self, patterns: list[str], revision: str | None) -> Path:
-        hub = from_extra("huggingface_hub")
+        hub = _from_extra("huggingface_hub")
         try:
             return Path(
                 hub.snapshot_download(self.name, revision=revision, allow_patterns=patterns)
@@ -99,9 +120,63 @@ class Checkpoint:
         except (OSError, hub.errors.HTTPError) as error:
             raise InputError(
                 f"{self.name} is not a folder, and the hub did not supply it "
-                f"({first_line(error)}). Check the name and the connection."
+                f"({cause(error)}). Check the name and the connection."
             ) from error
 
 
-def first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0].rstrip(".")[:200] or type(error).__name__
+def _open_safetensors(path: Path) -> Tensors:
+    safetensors = _from_extra("safetensors")
+
+    def read(name: str) -> np.ndarray:
+        # Opened anew each time: pages that stay mapped would be a second copy of the weights.
+        with safetensors.safe_open(path, "numpy") as file:
+            if (dtype := file.get_slice(name).get_dtype()) not in ("F64", "F32", "F16", "BF16"):
+                raise _quantized(name, dtype)
+            return file.get_tensor(name).astype("float32", copy=False)
+
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            names = file.keys()
+    except safetensors.SafetensorError as error:
+        raise InputError(f"{path} is damaged ({cause(error)}). Download it again.") from None
+    return {name: functools.partial(read, name) for name in names}
+
+
+def _open_pickle(path: Path) -> Tensors:
+    try:
+        import torch
+    except ImportError:
+        raise InputError(
+            f"The weights are only in {path.name}, and reading that needs PyTorch: "
+            "run `pip install torch`, or convert them to model.safetensors."
+        ) from None
+
+    def read(name: str) -> np.ndarray:
+        if not state[name].is_floating_point() or state[name].element_size() < 2:
+            raise _quantized(name, state[name].dtype)
+        return state[name].detach().float().numpy()
+
+    try:
+        state = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except Exception:  # Damage surfaces as almost any kind of error.
+        state = None
+    if not isinstance(state, dict) or not all(map(torch.is_tensor, state.values())):
+        raise InputError(
+            f"{path} is damaged, or holds more than tensors, and no code in it is ever run. "
+            "Download it again, or convert it to model.safetensors."
+        )
+    return {name: functools.partial(read, name) for name in state}
+
+
+def _quantized(name: str, dtype: object) -> InputError:
+    return InputError(f"Tensor {name} is {dtype}. Import the checkpoint that is not quantized.")
+
+
+def _from_extra(module: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        raise InputError(
+            f"Importing a pretrained model needs {module}: install this package's `pretrained` "
+            f"extra, or run `pip install {module}`."
+        ) from None

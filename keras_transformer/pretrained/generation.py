@@ -3,6 +3,7 @@
 from typing import Any
 
 from keras_transformer.decoding.options import DecodingOptions
+from keras_transformer.errors import InputError
 from keras_transformer.pretrained.checkpoint import Checkpoint, Settings
 
 # Settings that would change the output and have no counterpart, with the value that turns each off.
@@ -47,9 +48,17 @@ class Generation:
             self.target_start = (self._token("bos_token_id"),)
 
     def options(self) -> DecodingOptions:
+        """The model's defaults for decoding."""
+        options = self._options()
+        try:
+            return DecodingOptions(**options)
+        except InputError as error:
+            raise InputError(f"{self._settings.file} is out of range here: {error}") from None
+
+    def _options(self) -> dict[str, Any]:
         settings = self._settings
         positions = self._config.get("max_position_embeddings")
-        return DecodingOptions(
+        return dict(
             beam_size=settings.get("num_beams", DecodingOptions.beam_size),
             length_penalty=settings.get("length_penalty", 1.0),
             length_formula="plain",

@@ -1,20 +1,34 @@
 """From a checkpoint in transformers' format to a `Seq2Seq`."""
 
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import keras
 
+from keras_transformer.backend.tensors import Tensor
 from keras_transformer.model.seq2seq import Seq2Seq
-from keras_transformer.pretrained import bart, marian, t5
+from keras_transformer.pretrained import bart, t5, vocabularies
 from keras_transformer.pretrained.checkpoint import Checkpoint, Settings
 from keras_transformer.pretrained.generation import Generation
 from keras_transformer.pretrained.name_table import NameTable
-from keras_transformer.pretrained.tensors import open_tensors
-from keras_transformer.pretrained.vocabularies import refuse_added_tokens
 
-# Each module has `ARCHITECTURES`, `check`, `tokenizers` and `logits`.
-_FAMILIES = {"t5": t5, "bart": bart, "marian": marian}
+
+class _Family(NamedTuple):
+    architectures: tuple[str, ...]
+    check: Callable[[Settings], None]  # Refuses a config before the weights are downloaded.
+    tokenizers: Callable[[Checkpoint, Generation, str], vocabularies.Tokenizers]
+    logits: Callable[[Settings, NameTable, Tensor, Tensor], Tensor]  # From source and target ids.
+
+
+_T5 = ("T5ForConditionalGeneration", "T5WithLMHeadModel", "T5Model")
+_BART = ("BartForConditionalGeneration", "BartModel")
+_MARIAN = ("MarianMTModel", "MarianModel")
+_FAMILIES = {
+    "t5": _Family(_T5, t5.check, vocabularies.for_t5, t5.logits),
+    "bart": _Family(_BART, bart.check, vocabularies.for_bart, bart.logits),
+    "marian": _Family(_MARIAN, bart.check, vocabularies.for_marian, bart.logits),
+}
 
 
 def import_pretrained(name_or_folder: str | Path, *, prefix: str | None = None) -> Seq2Seq:
@@ -36,21 +50,21 @@ def import_pretrained(name_or_folder: str | Path, *, prefix: str | None = None) 
     config, family = checkpoint.config, _family(checkpoint.config)
     generation = Generation(checkpoint)
     decoding = generation.options()
-    refuse_added_tokens(checkpoint)
+    vocabularies.refuse_added_tokens(checkpoint)
     tokenizers = family.tokenizers(checkpoint, generation, (prefix or "").strip())
 
-    names = NameTable(open_tensors(checkpoint))
+    names = NameTable(checkpoint.tensors())
     inputs = {name: keras.Input((None,), dtype="int32", name=name) for name in ("source", "target")}
-    logits = family.logits(config, names, **inputs)
+    logits = family.logits(config, names, inputs["source"], inputs["target"])
     model = Seq2Seq(inputs, logits, name=config["model_type"], decoding=decoding, **tokenizers)
     names.assign(model)
     return model
 
 
-def _family(config: Settings) -> Any:
+def _family(config: Settings) -> _Family:
     family = config.choice("model_type", _FAMILIES)
-    if not set(config.get("architectures", [])) <= set(family.ARCHITECTURES):
-        raise config.unsupported("architectures", f"it must be {family.ARCHITECTURES[0]}")
+    if not set(config.get("architectures", [])) <= set(family.architectures):
+        raise config.unsupported("architectures", f"it must be {family.architectures[0]}")
     config.require(quantization_config=None, auto_map=None)
     family.check(config)
     return family

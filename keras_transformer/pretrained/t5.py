@@ -8,16 +8,33 @@ from keras_transformer.backend.tensors import Tensor
 from keras_transformer.layers.blocks import DecoderBlock, EncoderBlock
 from keras_transformer.layers.positions import RelativePositionBias
 from keras_transformer.layers.residual import RMSNormalization
-from keras_transformer.pretrained.checkpoint import Checkpoint, Settings
-from keras_transformer.pretrained.generation import Generation
-from keras_transformer.pretrained.name_table import NameTable
-from keras_transformer.pretrained.token_tables import TokenTables
-from keras_transformer.pretrained.vocabularies import t5_proto
-from keras_transformer.text.tokenizers.base import BaseTokenizer
-from keras_transformer.text.tokenizers.sentencepiece import Tokenizer
+from keras_transformer.pretrained.checkpoint import Settings
+from keras_transformer.pretrained.name_table import NameTable, TokenTables
 
-ARCHITECTURES = ("T5ForConditionalGeneration", "T5WithLMHeadModel", "T5Model")
-
+# From a tensor's name within a block to our block's attribute. T5 numbers the sub-layers.
+_SELF_ATTENTION = {
+    "0.layer_norm": "self_attention_residual.norm",
+    "0.SelfAttention.q": "self_attention.query_dense",
+    "0.SelfAttention.k": "self_attention.key_dense",
+    "0.SelfAttention.v": "self_attention.value_dense",
+    "0.SelfAttention.o": "self_attention.output_dense",
+}
+_CROSS_ATTENTION = {
+    "1.layer_norm": "cross_attention_residual.norm",
+    "1.EncDecAttention.q": "cross_attention.query_dense",
+    "1.EncDecAttention.k": "cross_attention.key_dense",
+    "1.EncDecAttention.v": "cross_attention.value_dense",
+    "1.EncDecAttention.o": "cross_attention.output_dense",
+}
+_FEED_FORWARD = {
+    "layer_norm": "feed_forward_residual.norm",
+    "DenseReluDense.wo": "feed_forward.output_dense",
+}
+_UNGATED = {"DenseReluDense.wi": "feed_forward.inner_dense"}
+_GATED = {
+    "DenseReluDense.wi_0": "feed_forward.gate_dense",
+    "DenseReluDense.wi_1": "feed_forward.inner_dense",
+}
 _ACTIVATIONS = {
     "relu": "relu",
     "gelu": "gelu",
@@ -36,38 +53,34 @@ def check(config: Settings) -> None:
     config.require(dense_act_fn=function, is_gated_act=kind.startswith("gated-"))
 
 
-def tokenizers(
-    checkpoint: Checkpoint, generation: Generation, prefix: str
-) -> dict[str, BaseTokenizer]:
-    tokenizer = Tokenizer(
-        t5_proto(checkpoint), target_start=generation.target_start, **generation.special_ids
-    )
-    tokenizer.source_start = tuple(tokenizer.encode([prefix])[0])
-    return {"tokenizer": tokenizer}
-
-
 def logits(config: Settings, names: NameTable, source: Tensor, target: Tensor) -> Tensor:
     tables = TokenTables(config, names)
     names.add_redundant(_UNUSED_BIAS)
     memory = _stack("encoder", config, names, tables.source(source))
     hidden = _stack("decoder", config, names, tables.target(target), memory)
-    if config.get("scale_decoder_outputs", config.get("tie_word_embeddings", True)):
+    # transformers 5 calls every T5 tied, and keeps the true answer as `scale_decoder_outputs`.
+    tied = config.get("scale_decoder_outputs", config.get("tie_word_embeddings"))
+    if tied or tied is None:
         hidden = keras.layers.Rescaling(config["d_model"] ** -0.5, name="decoder_scale")(hidden)
-    return tables.logits(hidden)
+    return tables.logits(hidden, surely_tied=bool(tied))
 
 
 def _stack(side: str, config: Settings, names: NameTable, x: Tensor, *memory: Tensor) -> Tensor:
     options = _block_options(config)
     block_type = DecoderBlock if memory else EncoderBlock
+    attention = _SELF_ATTENTION | (_CROSS_ATTENTION if memory else {})
+    inner = _GATED if config["feed_forward_proj"].startswith("gated-") else _UNGATED
     bias = _position_bias(side, config, names, x)
     x = keras.layers.Dropout(options["dropout"], name=f"{side}_dropout")(x)
     for index in range(config.get(f"num_{side}_layers", config["num_layers"])):
         block = block_type(**options, name=f"{side}_{index}")
         x = block(x, *memory, attention_bias=bias)
-        _name_block(names, f"{side}.block.{index}.layer", block)
+        path = f"{side}.block.{index}.layer"
+        names.add_block(path, block, attention)
+        names.add_block(f"{path}.{2 if memory else 1}", block, _FEED_FORWARD | inner)
     norm = RMSNormalization(options["norm_epsilon"], name=f"{side}_norm")
     x = norm(x)
-    names.add_norm(f"{side}.final_layer_norm", norm)
+    names.add_layer(f"{side}.final_layer_norm", norm)
     return keras.layers.Dropout(options["dropout"], name=f"{side}_output_dropout")(x)
 
 
@@ -100,24 +113,3 @@ def _position_bias(side: str, config: Settings, names: NameTable, x: Tensor) -> 
     bias = layer(x)
     names.add(f"{side}.block.0.layer.0.SelfAttention.relative_attention_bias.weight", layer.table)
     return bias
-
-
-def _name_block(names: NameTable, path: str, block: Any) -> None:
-    """T5 numbers a block's sub-layers in their order."""
-    attentions = {"SelfAttention": (block.self_attention, block.self_attention_residual)}
-    if isinstance(block, DecoderBlock):
-        attentions["EncDecAttention"] = (block.cross_attention, block.cross_attention_residual)
-    for number, (kind, (attention, residual)) in enumerate(attentions.items()):
-        names.add_norm(f"{path}.{number}.layer_norm", residual.norm)
-        for part in ("query", "key", "value", "output"):
-            names.add_dense(
-                f"{path}.{number}.{kind}.{part[0]}", getattr(attention, f"{part}_dense")
-            )
-    last, network = f"{path}.{len(attentions)}", block.feed_forward
-    names.add_norm(f"{last}.layer_norm", block.feed_forward_residual.norm)
-    names.add_dense(f"{last}.DenseReluDense.wo", network.output_dense)
-    if hasattr(network, "gate_dense"):
-        names.add_dense(f"{last}.DenseReluDense.wi_0", network.gate_dense)
-        names.add_dense(f"{last}.DenseReluDense.wi_1", network.inner_dense)
-    else:
-        names.add_dense(f"{last}.DenseReluDense.wi", network.inner_dense)

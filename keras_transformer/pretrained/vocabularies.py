@@ -1,4 +1,4 @@
-"""Reads a checkpoint's vocabulary, from its original files or from a lone tokenizer.json."""
+"""Each family's tokenizers, from its original files or from a lone tokenizer.json."""
 
 import base64
 import re
@@ -6,6 +6,13 @@ from typing import Any
 
 from keras_transformer.errors import InputError
 from keras_transformer.pretrained.checkpoint import Checkpoint, Settings
+from keras_transformer.pretrained.generation import Generation
+from keras_transformer.text.tokenizers.base import BaseTokenizer
+from keras_transformer.text.tokenizers.keras_nlp import KerasNLPTokenizer, import_keras_nlp
+from keras_transformer.text.tokenizers.marian import MarianTokenizer
+from keras_transformer.text.tokenizers.sentencepiece import Tokenizer
+
+Tokenizers = dict[str, BaseTokenizer]  # By the names of `Seq2Seq`'s arguments.
 
 _STANDARD_TOKEN = r"<(pad|/?s|unk|mask|extra_id_\d+|eop|eod)>"
 
@@ -25,7 +32,15 @@ def refuse_added_tokens(checkpoint: Checkpoint) -> None:
             )
 
 
-def t5_proto(checkpoint: Checkpoint) -> bytes:
+def for_t5(checkpoint: Checkpoint, generation: Generation, prefix: str) -> Tokenizers:
+    """One SentencePiece model, with the task's prefix before every source."""
+    proto = _t5_proto(checkpoint)
+    tokenizer = Tokenizer(proto, target_start=generation.target_start, **generation.special_ids)
+    tokenizer.source_start = tuple(tokenizer.encode([prefix])[0])
+    return {"tokenizer": tokenizer}
+
+
+def _t5_proto(checkpoint: Checkpoint) -> bytes:
     """The bytes of a SentencePiece model that decodes the unknown token to nothing."""
     from google.protobuf.message import DecodeError
     from sentencepiece import sentencepiece_model_pb2
@@ -58,7 +73,21 @@ def _fill_unigram(model: Any, saved: Settings) -> None:
             model.normalizer_spec.precompiled_charsmap = base64.b64decode(rules)
 
 
-def byte_pairs(checkpoint: Checkpoint) -> tuple[dict[str, int], list[str]]:
+def for_bart(checkpoint: Checkpoint, generation: Generation, prefix: str) -> Tokenizers:
+    """GPT-2's byte pairs, through keras-nlp."""
+    if prefix:
+        raise InputError("BART has no task prefixes or language tags: leave the prefix out.")
+    checkpoint.optional_settings("tokenizer_config.json").require(add_prefix_space=False)
+    tokenizer = KerasNLPTokenizer(
+        import_keras_nlp().models.BartTokenizer(*_byte_pairs(checkpoint)),
+        source_start=[checkpoint.config["bos_token_id"]],
+        target_start=generation.target_start,
+        **generation.special_ids,
+    )
+    return {"tokenizer": tokenizer}
+
+
+def _byte_pairs(checkpoint: Checkpoint) -> tuple[dict[str, int], list[str]]:
     """The id of each piece that the model has a row for, and the merges in their order."""
     if checkpoint.has("merges.txt") or not checkpoint.has("tokenizer.json"):
         ids: dict[str, int] = checkpoint.settings("vocab.json")
@@ -72,7 +101,25 @@ def byte_pairs(checkpoint: Checkpoint) -> tuple[dict[str, int], list[str]]:
     return {piece: token for piece, token in ids.items() if token < rows}, merges
 
 
-def id_table(checkpoint: Checkpoint, file: str) -> list[str]:
+def for_marian(checkpoint: Checkpoint, generation: Generation, prefix: str) -> Tokenizers:
+    """A SentencePiece model for each language, with the target's tag before every source."""
+
+    def tokenizer(side: str, table_file: str) -> MarianTokenizer:
+        proto = checkpoint.path(f"{side}.spm").read_bytes()
+        return MarianTokenizer(proto, _id_table(checkpoint, table_file), **generation.special_ids)
+
+    separate = checkpoint.optional_settings("tokenizer_config.json").get("separate_vocabs")
+    source = tokenizer("source", "vocab.json")
+    target = tokenizer("target", "target_vocab.json" if separate else "vocab.json")
+    source.source_start = tuple(source.encode([prefix])[0])
+    target.target_start = generation.target_start
+    if source.unknown_id in source.source_start:
+        tags = ", ".join(source.language_tags) or "none, so it needs no prefix"
+        raise InputError(f"The vocabulary lacks {prefix!r}. This model's language tags: {tags}.")
+    return {"tokenizer": target, "source_tokenizer": source}
+
+
+def _id_table(checkpoint: Checkpoint, file: str) -> list[str]:
     """The pieces of a JSON object from pieces to ids, in the order of the ids."""
     ids = checkpoint.settings(file)
     pieces = {token: piece for piece, token in ids.items()}
