@@ -1,6 +1,5 @@
 """A corpus as token ids on disk, where any pair can be read without holding the rest."""
 
-import dataclasses
 import itertools
 import os
 import tempfile
@@ -10,26 +9,11 @@ from collections.abc import Iterable
 import numpy as np
 
 from keras_transformer.errors import InputError
+from keras_transformer.text.skipped import Skipped
 from keras_transformer.text.tokenizers.base import BaseTokenizer, frame_sources, frame_targets
 
 _CHUNK = 10_000
-_NAMED = 5  # How many skipped pairs a report points to.
 _ITEM = np.dtype("int32")
-
-
-@dataclasses.dataclass
-class _Skipped:
-    count: int = 0
-    first: list[int] = dataclasses.field(default_factory=list)
-
-    def add(self, number: int) -> None:
-        self.count += 1
-        if len(self.first) < _NAMED:
-            self.first.append(number)
-
-    def __str__(self) -> str:
-        more = ", ..." if self.count > len(self.first) else ""
-        return f"(pair {', '.join(map(str, self.first))}{more})"
 
 
 class TokenStore:
@@ -50,7 +34,7 @@ class TokenStore:
     ) -> None:
         self._tokenizer, self._source_tokenizer = tokenizer, source_tokenizer
         self._max_length, self._name = max_length, name
-        self._empty, self._overlong = _Skipped(), _Skipped()
+        self._empty, self._overlong = Skipped(), Skipped()
         self.pairs_read = self.source_tokens = self.target_tokens = 0
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, self._file.close)
@@ -103,10 +87,8 @@ class TokenStore:
             "with an empty side": self._empty,
             f"longer than {self._max_length} tokens": self._overlong,
         }
-        parts = [f"{left.count} {why} {left}" for why, left in reasons.items() if left.count]
-        return (
-            f"Of {self.pairs_read} {self._name}, skipped {' and '.join(parts)}." if parts else None
-        )
+        parts = " and ".join(f"{x.count} {why} (pair {x})" for why, x in reasons.items() if x.count)
+        return f"Of {self.pairs_read} {self._name}, skipped {parts}." if parts else None
 
     def counts_by_length(self) -> dict[int, int]:
         """In ascending order of length, which is the order of the ranks."""

@@ -61,3 +61,16 @@ def test_the_config_holds_the_settings_only_until_they_have_their_own_file(tmp_p
 def test_a_setting_with_no_counterpart_is_refused_by_name(tmp_path, name, value):
     with pytest.raises(kt.InputError, match=f"generation_config.json sets {name}="):
         generation(tmp_path, {"max_length": 9, "do_sample": True, name: value}).options()
+
+
+@pytest.mark.parametrize(
+    ("settings", "option"),
+    [
+        ({"num_beams": 257}, "beam_size"),
+        ({"max_new_tokens": 65_537}, "max_length"),
+        ({"no_repeat_ngram_size": 65}, "no_repeat_ngram_size"),
+    ],
+)
+def test_a_setting_beyond_our_limits_is_refused_with_its_file(tmp_path, settings, option):
+    with pytest.raises(kt.InputError, match=f"generation_config.json is out of range.*{option}"):
+        generation(tmp_path, settings, max_position_embeddings=None).options()

@@ -10,6 +10,7 @@ from safetensors.numpy import save_file
 
 import keras_transformer as kt
 from keras_transformer.cli.main import main
+from tests import support
 from tests.pretrained import checkpoints
 from tests.pretrained.checkpoints import POSITIONS, VOCAB, WIDTH
 
@@ -92,6 +93,31 @@ def test_copies_of_a_table_share_a_layer_and_a_different_one_does_not(tmp_path):
     assert untied.count_params() - tied.count_params() == VOCAB * WIDTH
 
 
+@pytest.mark.parametrize(
+    ("family", "config"),
+    [
+        ("marian", {}),
+        ("marian", {"share_encoder_decoder_embeddings": False}),
+        ("bart", {}),
+        ("t5", {"tie_word_embeddings": True}),
+    ],
+)
+def test_a_stale_output_table_of_a_tied_model_is_left_out(tmp_path, family, config):
+    if family == "bart":
+        pytest.importorskip("keras_nlp", exc_type=ImportError)
+    tensors = checkpoints.random_tensors(family)
+    if "share_encoder_decoder_embeddings" in config:
+        table = tensors.pop("model.shared.weight")
+        tensors["model.encoder.embed_tokens.weight"] = table + 1
+        tensors["model.decoder.embed_tokens.weight"] = table
+    clean = imported(tmp_path, family, tensors, **config)
+    tensors["lm_head.weight"] = support.floats(VOCAB, WIDTH)
+    with pytest.warns(UserWarning, match="lm_head.weight is left out"):
+        stale = imported(tmp_path, family, tensors, **config)
+    assert layer_names(stale) == layer_names(clean)
+    support.assert_same_weights(stale.get_weights(), clean.get_weights())
+
+
 def test_an_untied_model_needs_its_output_table(tmp_path):
     with pytest.raises(kt.InputError, match=r"lacks lm_head\.weight"):
         imported(tmp_path, "t5", tie_word_embeddings=False)
@@ -117,6 +143,7 @@ def test_marians_stored_positions_must_be_the_fixed_table(tmp_path):
     ("family", "name", "value"),
     [
         ("t5", "model_type", "pegasus"),
+        ("t5", "model_type", json.loads("[" * 500 + "]" * 500)),
         ("t5", "feed_forward_proj", "gated-mish"),
         ("t5", "dense_act_fn", "gelu"),
         ("t5", "quantization_config", {"bits": 4}),
@@ -133,6 +160,7 @@ def test_an_unsupported_option_is_refused_by_name(tmp_path, family, name, value)
 
 
 ADDED = {"added_tokens_decoder": {"99": {"content": "<new>", "special": True}}}
+DEEP = "[" * 100_000
 OUTSIDE = {"weight_map": {QUERY: "../model.safetensors"}}
 
 
@@ -142,6 +170,8 @@ OUTSIDE = {"weight_map": {QUERY: "../model.safetensors"}}
         ({"config.json": None}, "has no config.json"),
         ({"config.json": "[1"}, "not a JSON object"),
         ({"config.json": '{"model_type": "t5"}'}, "has no `pad_token_id`"),
+        ({"config.json": DEEP}, "config.json is nested too deeply"),
+        ({"tokenizer.json": DEEP}, "tokenizer.json is nested too deeply"),
         ({"spiece.model": None}, "has no spiece.model"),
         ({"spiece.model": "text"}, "not a SentencePiece model"),
         ({"tokenizer_config.json": json.dumps(ADDED)}, "added tokens, such as '<new>'"),

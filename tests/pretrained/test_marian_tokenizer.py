@@ -58,6 +58,13 @@ def test_a_file_from_the_first_release_answers_as_it_did():
     assert best.score == pytest.approx(-3.48097, abs=1e-4)
 
 
+def test_a_stored_vocabulary_that_is_nested_too_deeply_is_named(marian, tmp_path):
+    marian.tokenizer.save_assets(tmp_path)
+    (tmp_path / "vocabulary.json").write_text("[" * 100_000)
+    with pytest.raises(kt.InputError, match="vocabulary.json is nested too deeply"):
+        marian.tokenizer.load_assets(tmp_path)
+
+
 def test_a_marian_vocabulary_cannot_be_learned():
     with pytest.raises(kt.InputError, match="Tokenizer.train"):
         kt.MarianTokenizer.train(TEXTS)

@@ -1,15 +1,15 @@
 """keras-nlp's tokenizers as a model's tokenizer: in Python, in a file and in an export."""
 
 import json
-import subprocess
 import sys
-import time
 
 import keras
 import pytest
 
 import keras_transformer as kt
-from keras_transformer.text.tokenizers.keras_nlp import as_tokenizer, import_keras_nlp
+from keras_transformer.text.tokenizers.keras_nlp import import_keras_nlp
+from keras_transformer.text.tokenizers.wrapping import as_tokenizer
+from tests import support
 
 PAIRS = [("the dog runs", "der hund rennt"), ("the cat runs", "die katze rennt")]
 TEXTS = [
@@ -55,10 +55,7 @@ def wrapped(nlp, proto):
     }
 
 
-SLOW_FAMILIES = [pytest.param(n, marks=pytest.mark.slow) for n in ("sentencepiece", "wordpiece")]
-
-
-@pytest.fixture(scope="module", params=["byte_pair", *SLOW_FAMILIES])
+@pytest.fixture(scope="module", params=["byte_pair", "sentencepiece", "wordpiece"])
 def model(request, wrapped):
     keras.utils.set_random_seed(0)
     model = kt.build_transformer(TINY, wrapped[request.param])
@@ -93,6 +90,7 @@ def test_wordpiece_ids_are_keras_nlps(nlp, wrapped):
     assert tokenizer.tokenizer.sequence_length == 3
 
 
+@pytest.mark.slow
 def test_byte_pair_ids_are_keras_nlps_and_leave_its_cache_alone(nlp, wrapped):
     tf = pytest.importorskip("tensorflow")
     tokenizer = wrapped["byte_pair"]
@@ -104,13 +102,14 @@ def test_byte_pair_ids_are_keras_nlps_and_leave_its_cache_alone(nlp, wrapped):
     assert int(tokenizer.tokenizer.cache.id2value.size()) == empty
 
 
-def test_a_very_long_word_does_not_hold_up_byte_pairs(wrapped):
-    tokenizer, texts = wrapped["byte_pair"], ["the" * 20_000, *TEXTS * 200]
-    alone, start = tokenizer.encode(TEXTS), time.process_time()
-    rows = tokenizer.encode(texts)
-    assert time.process_time() - start < 60  # Merged whole, and with padding, it takes hours.
-    assert rows[1:] == alone * 200
-    assert tokenizer.decode(rows[:1]) == texts[:1] and len(rows[0]) < 20_500
+def test_a_very_long_word_is_merged_in_parts(wrapped):
+    """Merged whole, and with its neighbours padded to its length, it would take hours."""
+    tokenizer, word = wrapped["byte_pair"], "the" * 20_000
+    parts = tokenizer.encode([word[at : at + 256] for at in range(0, len(word), 256)])
+    long, *others = tokenizer.encode([word, *TEXTS * 200])
+    assert long == [token for part in parts for token in part]
+    assert others == tokenizer.encode(TEXTS) * 200
+    assert tokenizer.decode([long]) == [word] and len(long) < 20_500
 
 
 def test_byte_pairs_come_back_as_text(wrapped):
@@ -128,6 +127,7 @@ def test_blanks_and_empty_batches(wrapped):
         assert tokenizer.decode([[]]) == [""]
 
 
+@pytest.mark.slow
 def test_a_prefix_space_an_unknown_byte_and_an_opening_leave_no_trace(nlp):
     entries = ["<pad>", "<s>", "</s>", "Ġ", "a", "b", "ab"]
     vocabulary = {entry: at for at, entry in enumerate(entries)}
@@ -190,6 +190,7 @@ def test_a_dataset_is_framed_with_the_tokenizers_ids(wrapped):
     assert rows == [[5, 6, 3], [2, 7, 8], [7, 8, 3]]
 
 
+@pytest.mark.slow
 @pytest.mark.tensorflow
 def test_an_export_answers_as_its_model_and_keeps_no_words(model, tmp_path):
     from keras_transformer.serving.runtime.saved_graph import reachable_ops
@@ -250,6 +251,5 @@ def test_a_fresh_process_needs_only_the_file(nlp, proto, tmp_path):
     saved = [f"{path}.keras" for path in paths[:3]]
     for model, path in zip(models, saved, strict=True):
         model.save(path)
-    command = [sys.executable, "-c", FRESH_PROCESS, json.dumps(TEXTS), *saved]
-    printed = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+    printed = support.python("-c", FRESH_PROCESS, json.dumps(TEXTS), *saved).stdout
     assert json.loads(printed) == [model.translate(TEXTS, max_length=5) for model in models]

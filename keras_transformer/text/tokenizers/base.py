@@ -1,6 +1,8 @@
 """What a model needs of a tokenizer, and the special ids that it puts around a sentence."""
 
+import json
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 import keras
@@ -8,6 +10,7 @@ import keras
 from keras_transformer.errors import InputError
 
 _SPACE = " \t\n\v\f\r"  # What `tf.strings.strip` removes in an export.
+_VOCABULARY = "vocabulary.json"
 
 
 class BaseTokenizer(keras.Layer):
@@ -70,6 +73,29 @@ class BaseTokenizer(keras.Layer):
                 raise InputError(f"Token id {token} is out of range: vocab_size={self.vocab_size}.")
         ids = ids[: ids.index(self.end_id)] if self.end_id in ids else ids
         return [token for token in ids if token != self.pad_id]
+
+    def _id_config(self) -> dict[str, Any]:
+        """Keras builds a model from configs alone, and supplies the vocabulary afterwards."""
+        names = ("vocab_size", "pad_id", "start_id", "end_id", "source_start", "target_start")
+        return {name: getattr(self, name) for name in names}
+
+
+class Vocabulary:
+    """Pieces and their ids. A plain object, so that Keras does not search it for layers."""
+
+    def __init__(self, pieces: Sequence[str]) -> None:
+        self.pieces = list(pieces)
+        self.ids = {piece: token for token, piece in enumerate(pieces)}
+
+    def save(self, folder: str) -> None:
+        Path(folder, _VOCABULARY).write_text(json.dumps(self.pieces))
+
+    @classmethod
+    def load(cls, folder: str) -> "Vocabulary":
+        try:
+            return cls(json.loads(Path(folder, _VOCABULARY).read_bytes()))
+        except RecursionError:
+            raise InputError(f"The model's {_VOCABULARY} is nested too deeply to read.") from None
 
 
 def text_list(texts: Iterable[str], name: str = "texts") -> list[str]:

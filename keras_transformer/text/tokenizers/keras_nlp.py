@@ -9,7 +9,7 @@ from typing import Any
 
 import keras
 
-from keras_transformer.errors import InputError
+from keras_transformer.errors import InputError, cause
 from keras_transformer.layers.base import register
 from keras_transformer.text.tokenizers.base import BaseTokenizer, text_list
 
@@ -31,10 +31,9 @@ def import_keras_nlp() -> Any:
     try:
         return importlib.import_module(_PACKAGE)
     except Exception as error:  # On the wrong Keras, it can fail in any way.
-        cause = " ".join(str(error).split())[:120]
         raise InputError(
-            f"This needs keras-nlp, which cannot be imported ({cause}). In a clone of this "
-            'project, run `pip install ".[nlp]"`, which also keeps Keras < 3.16, as it requires.'
+            f"This needs keras-nlp, which cannot be imported ({cause(error)}). In a clone of "
+            'this project, run `pip install ".[nlp]"`, which keeps Keras < 3.16, as it requires.'
         ) from error
 
 
@@ -109,7 +108,7 @@ class KerasNLPTokenizer(BaseTokenizer):
         return self.to_graph().decode_list([self._content(row) for row in rows])
 
     def to_graph(self) -> Any:
-        from keras_transformer.text.tokenizers.tf.keras_nlp import KerasNLPGraph
+        from keras_transformer.text.tokenizers.tf.keras_nlp_graph import KerasNLPGraph
 
         if self._graph is None:
             _vocabulary_size(self.tokenizer)
@@ -132,8 +131,7 @@ class KerasNLPTokenizer(BaseTokenizer):
 
     def get_config(self) -> dict[str, Any]:
         # The tokenizer goes in as an object, so that Keras notices if two wrappers share it.
-        names = ("tokenizer", "vocab_size", "pad_id", "start_id", "end_id")
-        config = {name: getattr(self, name) for name in (*names, "source_start", "target_start")}
+        config = {"tokenizer": self.tokenizer, **self._id_config()}
         if self._family == "WordPieceTokenizer":  # keras-nlp leaves this out of its own config.
             config["split_on_cjk"] = self.tokenizer.split_on_cjk
         return {**super().get_config(), **config}

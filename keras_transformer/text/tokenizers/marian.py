@@ -1,6 +1,5 @@
 """Marian's tokenizer: SentencePiece splits the text, and a separate table numbers the pieces."""
 
-import json
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -8,13 +7,12 @@ from typing import Any
 
 from keras_transformer.errors import InputError
 from keras_transformer.layers.base import register
-from keras_transformer.text.tokenizers.base import stripped, text_list
+from keras_transformer.text.tokenizers.base import Vocabulary, stripped, text_list
 from keras_transformer.text.tokenizers.sentencepiece import Tokenizer
 
 LANGUAGE_TAG = r"(?s)\A>>.*?<<"  # Python's `re` and TensorFlow's RE2 both read it.
 
 _UNKNOWN = "<unk>"
-_ASSET = "vocabulary.json"
 
 
 @register
@@ -32,7 +30,7 @@ class MarianTokenizer(Tokenizer):
         self, proto: bytes | None = None, vocabulary: Sequence[str] = (), **kwargs: Any
     ) -> None:
         super().__init__(proto, **{"vocab_size": len(vocabulary), **kwargs})
-        self._table = _Table(vocabulary)
+        self._table = Vocabulary(vocabulary)
         if proto is not None and _UNKNOWN not in self._table.ids:
             raise InputError(f"A Marian vocabulary needs an entry {_UNKNOWN}, and this has none.")
 
@@ -76,22 +74,14 @@ class MarianTokenizer(Tokenizer):
         return [self._table.pieces[token] for token in ids]
 
     def to_graph(self) -> Any:
-        from keras_transformer.text.tokenizers.tf.marian import MarianGraph
+        from keras_transformer.text.tokenizers.tf.sentencepiece_graphs import MarianGraph
 
         return MarianGraph(self.proto, self._table.pieces, self.unknown_id, LANGUAGE_TAG)
 
     def save_assets(self, dir_path: str) -> None:
         super().save_assets(dir_path)
-        (Path(dir_path) / _ASSET).write_text(json.dumps(self._table.pieces))
+        self._table.save(dir_path)
 
     def load_assets(self, dir_path: str) -> None:
         super().load_assets(dir_path)
-        self._table = _Table(json.loads((Path(dir_path) / _ASSET).read_bytes()))
-
-
-class _Table:
-    """A plain object, so that Keras does not walk its many entries in search of layers."""
-
-    def __init__(self, pieces: Sequence[str]) -> None:
-        self.pieces = list(pieces)
-        self.ids = {piece: token for token, piece in enumerate(pieces)}
+        self._table = Vocabulary.load(dir_path)

@@ -123,7 +123,7 @@ class Tokenizer(BaseTokenizer):
         return [self._processor.id_to_piece(int(token)) for token in ids]
 
     def to_graph(self) -> Any:
-        from keras_transformer.text.tokenizers.tf.sentencepiece import SentencePieceGraph
+        from keras_transformer.text.tokenizers.tf.sentencepiece_graphs import SentencePieceGraph
 
         return SentencePieceGraph(self.proto)
 
@@ -134,8 +134,7 @@ class Tokenizer(BaseTokenizer):
         self._loaded = _parse((Path(dir_path) / _ASSET).read_bytes())
 
     def get_config(self) -> dict[str, Any]:
-        names = ("vocab_size", "pad_id", "start_id", "end_id", "source_start", "target_start")
-        return {**super().get_config(), **{name: getattr(self, name) for name in names}}
+        return {**super().get_config(), **self._id_config()}
 
 
 def _parse(proto: bytes) -> sentencepiece.SentencePieceProcessor:

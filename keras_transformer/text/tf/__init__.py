@@ -1,0 +1,1 @@
+"""TensorFlow only: batches as `tf.data` datasets."""

@@ -1,0 +1,53 @@
+"""NumPy batches as `tf.data` datasets, which prefetch them and share them among replicas."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from keras_transformer.text.batching import Batch, Batches
+
+_PREFETCHED = 4
+
+
+def epochs(batch: Callable[[int, int], Batch], length: int, seed: int) -> tf.data.Dataset:
+    """Each pass gives `batch(epoch, index)` for `length` indices, with a new epoch."""
+    # Drawn when an iterator is made, so workers agree even if one prefetched and another did not.
+    drawn = tf.data.Dataset.random(seed % 2**31, rerandomize_each_iteration=True).take(1)
+    keys = drawn.flat_map(lambda epoch: tf.data.Dataset.range(length).map(lambda at: (epoch, at)))
+    return _loaded(keys.apply(tf.data.experimental.assert_cardinality(length)), batch)
+
+
+def endless(batches: Batches, position: int, strategy: Any) -> Any:
+    """The batches from `position` on, of which each replica gets its own shard."""
+
+    def for_worker(context: tf.distribute.InputContext) -> tf.data.Dataset:
+        replicas = context.num_replicas_in_sync
+        local = replicas // context.num_input_pipelines
+
+        def batch(count: int) -> Batch:  # A worker's replicas take consecutive elements.
+            replica = context.input_pipeline_id * local + count % local
+            return batches.at(position + count // local, replica, replicas)
+
+        return _loaded(tf.data.Dataset.counter(), batch)
+
+    if strategy is None or strategy.num_replicas_in_sync == 1:
+        return for_worker(tf.distribute.InputContext())
+    return strategy.distribute_datasets_from_function(for_worker)
+
+
+def _loaded(keys: tf.data.Dataset, batch: Callable[..., Batch]) -> tf.data.Dataset:
+    def flat(*key: np.ndarray) -> tuple[np.ndarray, ...]:
+        inputs, labels = batch(*map(int, key))
+        return inputs["source"], inputs["target"], labels
+
+    @tf.autograph.experimental.do_not_convert
+    def load(*key: tf.Tensor) -> Any:
+        parts = tf.numpy_function(flat, key, [tf.int32] * 3, stateful=False)
+        source, target, labels = (tf.ensure_shape(part, [None, None]) for part in parts)
+        return {"source": source, "target": target}, labels
+
+    options = tf.data.Options()
+    options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.DATA
+    return keys.map(load).prefetch(_PREFETCHED).with_options(options)
