@@ -1,4 +1,4 @@
-"""The layer that carries a model's tokenizers, special ids and decoding defaults."""
+"""A model's tokenizers, special ids and decoding defaults, and checks that they fit its graph."""
 
 import dataclasses
 from typing import Any
@@ -8,8 +8,17 @@ from keras import ops
 
 from keras_transformer.backend.tensors import Shape, Tensor
 from keras_transformer.decoding.options import DecodingOptions
+from keras_transformer.decoding.replay.graph import producer
+from keras_transformer.decoding.replay.inputs import first_embedding, table_size
+from keras_transformer.decoding.replay.replay import Replay
+from keras_transformer.errors import InputError
 from keras_transformer.layers.base import register
+from keras_transformer.layers.embedding import TokenEmbedding
 from keras_transformer.text.tokenizers.base import BaseTokenizer
+from keras_transformer.text.tokenizers.wrapping import as_tokenizers
+
+_DEFAULT_IDS = {"pad_id": 0, "start_id": 2, "end_id": 3}
+_TOKENIZERS = ("tokenizer", "source_tokenizer")
 
 
 @register
@@ -47,15 +56,65 @@ class TextAssets(keras.Layer):
 
     def get_config(self) -> dict[str, Any]:
         # The tokenizers go in as objects: saving serializes them, and a clone shares them.
-        names = ("pad_id", "start_id", "end_id", "tokenizer", "source_tokenizer")
-        config = {name: getattr(self, name) for name in names}
+        config = {name: getattr(self, name) for name in (*_DEFAULT_IDS, *_TOKENIZERS)}
         return {**super().get_config(), **config, "decoding": dataclasses.asdict(self.decoding)}
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "TextAssets":
         config = dict(config)
-        for name in ("tokenizer", "source_tokenizer"):
+        for name in _TOKENIZERS:
             if isinstance(config[name], dict):
                 config[name] = keras.saving.deserialize_keras_object(config[name])
         decoding = keras.saving.deserialize_keras_object(config["decoding"])
         return cls(**{**config, "decoding": DecodingOptions(**decoding)})
+
+
+def with_assets(logits: keras.KerasTensor, **given: Any) -> keras.KerasTensor:
+    """The logits behind a `TextAssets` layer. An earlier one's settings hold unless replaced."""
+    given.update(zip(_TOKENIZERS, as_tokenizers(*map(given.get, _TOKENIZERS)), strict=True))
+    given = {name: value for name, value in given.items() if value is not None}
+    earlier: dict[str, Any] = {}
+    if isinstance((call := producer(logits)).operation, TextAssets):
+        if not given:
+            return logits
+        names = (*_DEFAULT_IDS, *_TOKENIZERS, "decoding")
+        earlier = {name: getattr(call.operation, name) for name in names}
+        logits = call.inputs[0]
+    own = {name: getattr(given["tokenizer"], name) for name in _DEFAULT_IDS if "tokenizer" in given}
+    return TextAssets(**{**_DEFAULT_IDS, **earlier, **own, **given})(logits)
+
+
+def check_assets(assets: TextAssets, replay: Replay) -> None:
+    graph = replay.graph
+    for name in _DEFAULT_IDS:
+        value, tokenizer = getattr(assets, name), assets.tokenizer
+        if not 0 <= value < graph.vocab_size:
+            raise InputError(f"{name}={value} is out of range for {graph.vocab_size} logits.")
+        if tokenizer is not None and getattr(tokenizer, name) != value:
+            raise InputError(f"{name}={value}, but the tokenizer's is {getattr(tokenizer, name)}.")
+    if assets.pad_id == assets.end_id:
+        raise InputError(f"pad_id and end_id must differ. Both are {assets.pad_id}.")
+    if assets.tokenizer is not None and assets.tokenizer.vocab_size > graph.vocab_size:
+        raise InputError(
+            f"The tokenizer has {assets.tokenizer.vocab_size} entries, "
+            f"but the model gives only {graph.vocab_size} logits."
+        )
+    _check_embedding(first_embedding(graph.target_calls), assets.tokenizer, assets.pad_id)
+    source_tokenizer = assets.source_tokenizer or assets.tokenizer
+    if replay.source.takes_ids and source_tokenizer is not None:
+        _check_embedding(replay.source.embedding, source_tokenizer, source_tokenizer.pad_id)
+
+
+def _check_embedding(embedding: Any, tokenizer: Any, pad_id: int) -> None:
+    if embedding is None:
+        return
+    if tokenizer is not None and tokenizer.vocab_size > table_size(embedding):
+        raise InputError(
+            f"The tokenizer has {tokenizer.vocab_size} entries, but layer '{embedding.name}' "
+            f"has only {table_size(embedding)}."
+        )
+    if isinstance(embedding, TokenEmbedding) and embedding.pad_id not in (None, pad_id):
+        raise InputError(
+            f"Layer '{embedding.name}' masks id {embedding.pad_id}, but the padding is id "
+            f"{pad_id}. Give the layer and the model the same `pad_id`."
+        )

@@ -18,11 +18,11 @@ import keras
 import numpy as np
 
 from keras_transformer.backend.tf.checkpoint import variable_reader
-from keras_transformer.errors import InputError
+from keras_transformer.errors import InputError, cause
 
 BLUEPRINT = Path("assets.extra") / "keras_model.zip"
 
-_WEIGHTS, _INDEX, _CONFIG = "model.weights.h5", "weights.json", "config.json"
+WEIGHTS_FILE, _INDEX, _CONFIG = "model.weights.h5", "weights.json", "config.json"
 
 
 def write_blueprint(model: keras.Model, export: Path) -> list[np.ndarray]:
@@ -30,16 +30,20 @@ def write_blueprint(model: keras.Model, export: Path) -> list[np.ndarray]:
     with tempfile.TemporaryDirectory(dir=export) as name:
         folder = Path(name).resolve()  # Given a relative one, Keras silently loses the assets.
         model.save(folder, zipped=False)
-        index, others = _index(folder / _WEIGHTS, model)
-        (folder / _WEIGHTS).unlink()
+        index, others = _index(folder / WEIGHTS_FILE, model)
+        (folder / WEIGHTS_FILE).unlink()
         (folder / _INDEX).write_text(json.dumps(index))
         config = json.loads((folder / _CONFIG).read_bytes())
         config.pop("compile_config", None)
         (folder / _CONFIG).write_text(json.dumps(config))
-        with zipfile.ZipFile(export / BLUEPRINT, "w", zipfile.ZIP_DEFLATED) as archive:
-            for part in sorted(filter(Path.is_file, folder.rglob("*"))):
-                archive.write(part, part.relative_to(folder))
+        zip_folder(folder, export / BLUEPRINT, zipfile.ZIP_DEFLATED)
     return others
+
+
+def zip_folder(folder: Path, file: Path, compression: int) -> None:
+    with zipfile.ZipFile(file, "w", compression) as archive:
+        for part in sorted(filter(Path.is_file, folder.rglob("*"))):
+            archive.write(part, part.relative_to(folder))
 
 
 def _index(file: Path, model: keras.Model) -> tuple[dict[str, Any], list[np.ndarray]]:
@@ -85,14 +89,13 @@ def unpacked(export: Path) -> Iterator[Path]:
         except ModuleNotFoundError:
             raise
         except Exception as error:  # Damage surfaces as almost any kind of error.
-            cause = " ".join(str(error).split())[:300]
-            raise InputError(f"The export at {export} is damaged: {cause}") from error
+            raise InputError(f"The export at {export} is damaged: {cause(error)}") from error
         yield Path(name)
 
 
 def _write_weights(folder: Path, export: Path) -> None:
     index, read = json.loads((folder / _INDEX).read_bytes()), variable_reader(export)
-    with h5py.File(folder / _WEIGHTS, "w") as weights:
+    with h5py.File(folder / WEIGHTS_FILE, "w") as weights:
         for path in index["groups"]:
             weights.require_group(path)
         for path, place in index["arrays"].items():

@@ -1,19 +1,20 @@
 """Writes and opens the files that hold a model."""
 
+import json
 import tempfile
 import zipfile
 from pathlib import Path
 
 import keras
 
-from keras_transformer.errors import InputError
-from keras_transformer.model.blueprint import unpacked
+from keras_transformer.errors import InputError, cause
+from keras_transformer.model.blueprint import WEIGHTS_FILE, unpacked, zip_folder
 from keras_transformer.model.seq2seq import Seq2Seq
 from keras_transformer.paths import MODEL_FILE, PARTIAL, local_path, model_export, replacing
 
 
 def load_model(path: str | Path) -> Seq2Seq:
-    """Loads a `.keras` file, a run folder's model or an export, uncompiled.
+    """Loads a `.keras` file, its unzipped form, a run folder's model or an export, uncompiled.
 
     No code is run from any of them, and none of an export's graph.
     """
@@ -21,6 +22,8 @@ def load_model(path: str | Path) -> Seq2Seq:
     if export := model_export(path):
         with unpacked(export) as folder:
             return _load(folder, export)
+    if (path / WEIGHTS_FILE).is_file() and not (path / MODEL_FILE).is_file():
+        return _load(path, path)
     file = path / MODEL_FILE if path.is_dir() else path
     if not file.is_file():
         raise InputError(
@@ -38,6 +41,8 @@ def _load(path: Path, origin: Path) -> Seq2Seq:
         raise InputError(f"Cannot load {origin}: {_root_cause(error)}") from error
     if not isinstance(model, Seq2Seq):
         raise InputError(f"{origin} holds no Seq2Seq. Wrap it with `Seq2Seq.from_model`, and save.")
+    if path.is_dir() and model.tokenizer is not None and not (path / "assets").is_dir():
+        raise InputError(f"Cannot load {origin}: it has no `assets` folder with the vocabulary.")
     return model
 
 
@@ -47,14 +52,18 @@ def _root_cause(error: BaseException) -> str:
         if "could not be deserialized properly" not in str(error):
             break
         error = error.__context__
-    return " ".join(str(error).split("Full object config")[0].split())[:400]
+    if isinstance(error, RecursionError):
+        return "its JSON is nested too deeply."
+    if isinstance(error, json.JSONDecodeError):
+        return f"its JSON is damaged: {error}"
+    if isinstance(error, KeyError):
+        return f"a part of it is missing: {cause(error)}"
+    return cause(str(error).split("Full object config")[0])
 
 
-def save_through_disk(model: keras.Model, path: Path) -> None:
+def save_through_disk(model: Seq2Seq, path: Path) -> None:
     """The file that `model.save` writes, but atomically, and without building it in memory."""
     with tempfile.TemporaryDirectory(prefix=PARTIAL, dir=path.parent) as name:
-        folder = Path(name).resolve()  # Keras drops the assets of a relative folder.
-        model.save(folder, zipped=False)
-        with replacing(path) as partial, zipfile.ZipFile(partial, "w") as archive:
-            for part in sorted(filter(Path.is_file, folder.rglob("*"))):
-                archive.write(part, part.relative_to(folder))
+        model.save(name, zipped=False)
+        with replacing(path) as partial:
+            zip_folder(Path(name), partial, zipfile.ZIP_STORED)

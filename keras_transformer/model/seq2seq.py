@@ -1,20 +1,25 @@
 """The model class: a functional graph that can also search, score and translate."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import keras
+from keras import tree
 
+from keras_transformer.backend.tensors import nested_layers
 from keras_transformer.decoding.options import DecodingOptions
-from keras_transformer.decoding.replay.graph import named_inputs, producer
+from keras_transformer.decoding.replay.graph import Call, Graph, named_inputs, producer
+from keras_transformer.decoding.replay.probe import is_known
 from keras_transformer.decoding.replay.replay import Replay, SpecialIds
 from keras_transformer.decoding.runner import Scores
 from keras_transformer.decoding.search.task import Hypotheses
+from keras_transformer.errors import InputError
 from keras_transformer.fitting.token_fit import TokenFit
 from keras_transformer.layers.base import register
+from keras_transformer.layers.embedding import PositionalEmbedding, TokenEmbedding
+from keras_transformer.model.assets import check_assets, with_assets
 from keras_transformer.model.translator import Translation, Translator
-from keras_transformer.model.trunk import tied_trunk
-from keras_transformer.model.wiring import check_assets, with_assets
 from keras_transformer.text.tokenizers.base import BaseTokenizer
 
 
@@ -28,7 +33,7 @@ class Seq2Seq(TokenFit, keras.Model):
     Args:
         inputs: `{"source": ..., "target": ...}`. The source is ids or float features, and any
             further inputs belong to it. With `target` alone, the model is decoder-only.
-        outputs: Logits, `[batch, time, vocabulary]`.
+        outputs: Logits or probabilities, `[batch, time, vocabulary]`.
         name: The model's name.
         tokenizer: Gives the model text: a `Tokenizer`, or one of keras-nlp's.
         source_tokenizer: For a separate source vocabulary.
@@ -52,7 +57,7 @@ class Seq2Seq(TokenFit, keras.Model):
     ) -> None:
         named_inputs(inputs)
         logits = with_assets(
-            outputs,
+            _single_output(outputs),
             tokenizer=tokenizer,
             source_tokenizer=source_tokenizer,
             pad_id=pad_id,
@@ -61,8 +66,9 @@ class Seq2Seq(TokenFit, keras.Model):
             decoding=decoding,
         )
         super().__init__(inputs, logits, name=name, **kwargs)
-        assets = producer(self.outputs[0]).operation
-        self.replay = Replay(self, SpecialIds(assets.pad_id, assets.start_id, assets.end_id))
+        last = producer(self.outputs[0])
+        assets, graph = last.operation, Graph(named_inputs(self.input), last.inputs[0])
+        self.replay = Replay(self, graph, SpecialIds(assets.pad_id, assets.start_id, assets.end_id))
         check_assets(assets, self.replay)
         self.translator = Translator(assets, self.replay)
 
@@ -109,15 +115,47 @@ class Seq2Seq(TokenFit, keras.Model):
     def decoding(self, options: DecodingOptions) -> None:
         self.translator.assets.decoding = options
 
+    def call(self, inputs: Any, training: bool | None = None, mask: Any = None, **kw: Any) -> Any:
+        return super().call(self._own_inputs(inputs), training=training, mask=mask, **kw)
+
+    def _own_inputs(self, batch: Any) -> Any:
+        if self.replay.decoder_only and isinstance(batch, dict) and "source" in batch:
+            raise InputError(
+                "This model is decoder-only, but the batch has a source, as those of "
+                "`make_dataset` and `train` do. Give it the target alone, as in "
+                "`dataset.map(lambda x, y: (x['target'], y))`, or give the model a source."
+            )
+        return batch
+
+    def save(
+        self, filepath: Any, overwrite: bool = True, zipped: bool | None = None, **kwargs: Any
+    ) -> None:
+        """As `keras.Model.save`."""
+        if zipped is not None and not zipped and "://" not in str(filepath):
+            filepath = Path(filepath).absolute()  # Keras drops the assets of a relative folder.
+        super().save(filepath, overwrite, zipped, **kwargs)
+
     def fit(self, x: Any = None, y: Any = None, *args: Any, **kwargs: Any) -> Any:
         """As `keras.Model.fit`, on `make_dataset(...)` or on arrays of shifted ids and labels."""
         ignored_label = getattr(self.loss, "ignore_class", None)
         self.replay.check_arrays(x, y, ignored_label)
-        self.replay.forget_verdict()
         return super().fit(x, y, *args, **kwargs)
 
+    def make_train_function(self, force: bool = False) -> Any:
+        if self.train_function is None:  # The first step is about to be taken.
+            self.replay.warn_of_a_lost_mask()
+        return super().make_train_function(force)
+
     def _tied_trunk(self) -> Any:
-        return tied_trunk(self, self.replay.graph)
+        """The model up to its tied projection, and that layer; None unless the graph is plain."""
+        graph = self.replay.graph
+        calls, head = graph.source_calls + graph.target_calls, graph.target_calls[-1]
+        tied = type(head.operation) in (TokenEmbedding, PositionalEmbedding)
+        plain = all(map(_is_plain, calls)) and not any(w.regularizer for w in self.weights)
+        if not (tied and head.kwargs["reverse"] and plain):
+            return None
+        trunk = keras.Model(self.input, head.inputs[0], name="trunk")
+        return lambda x, training: trunk(self._own_inputs(x), training=training), head.operation
 
     def generate(self, source: Any, *, prefix: Any = None, **options: Any) -> Hypotheses:
         """Searches for, or samples, the target's ids.
@@ -165,3 +203,23 @@ class Seq2Seq(TokenFit, keras.Model):
 
 
 _INPUTS = ("source", "target")
+
+
+def _is_plain(call: Call) -> bool:
+    """Known to treat each row alone, in float32, and to add no loss."""
+    layers = nested_layers(call.operation) if isinstance(call.operation, keras.Layer) else ()
+    return is_known(call) and all(
+        layer.dtype_policy.name == "float32" and layer.activity_regularizer is None
+        for layer in layers
+    )
+
+
+def _single_output(outputs: Any) -> keras.KerasTensor:
+    flat = tree.flatten(outputs)
+    shapes = [getattr(tensor, "shape", tensor) for tensor in flat]
+    symbolic = len(flat) == 1 and isinstance(flat[0], keras.KerasTensor)
+    if not symbolic or len(shapes[0]) != 3 or shapes[0][-1] is None:
+        raise InputError(
+            f"The output must be one tensor of logits [batch, time, vocabulary]. Received: {shapes}"
+        )
+    return flat[0]

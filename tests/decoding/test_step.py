@@ -8,12 +8,13 @@ import pytest
 from keras import ops
 
 import keras_transformer as kt
-from keras_transformer.decoding.replay.graph import Graph
+from keras_transformer.decoding.replay import replay
+from keras_transformer.decoding.replay.probe import Probe
 from keras_transformer.decoding.replay.step import CachedStep
 from tests import reference
 from tests.decoding import graphs
 from tests.decoding.graphs import around, model_of
-from tests.support import assert_close, numpy, padded_ids, teacher_forcing
+from tests.support import VOCAB, WIDTH, assert_close, numpy, padded_ids, perturbed, teacher_forcing
 
 SOURCE = padded_ids([7, 3])
 
@@ -51,7 +52,7 @@ def test_cached_logits_equal_the_full_pass(name):
     target = padded_ids([6] * 2 * width, seed=1)
     full = numpy(model({"source": np.repeat(SOURCE, width, 0), "target": target}))
     source = {"source": ops.convert_to_tensor(SOURCE)}
-    step = CachedStep(Graph(model), source, kt.Decoding(2, width, max_length=8))
+    step = CachedStep(model.replay.graph, source, kt.Decoding(2, width, max_length=8))
     cache = step.empty_cache
     for index in range(6):
         position = ops.convert_to_tensor(index, "int32")
@@ -114,3 +115,112 @@ def test_a_layer_that_keeps_the_mask_but_ignores_it_is_named():
     model = model_of(around(encode=lambda x: Centre(name="culprit")(x)))
     with pytest.warns(kt.DecodingWarning, match="'culprit' ignores the padding mask"):
         assert not model.replay.verdict.ignores_padding
+
+
+class Head(keras.Layer):
+    """Gives probabilities by way of `normalize`, which no look at the layer can show."""
+
+    def __init__(self, normalize, **kwargs):
+        super().__init__(**kwargs)
+        self.normalize, self.supports_masking = normalize, True
+
+    def call(self, inputs):
+        return self.normalize(inputs)
+
+
+def nested_softmax():
+    head = keras.Sequential([keras.layers.Activation("softmax")])
+    head.supports_masking = True
+    return head
+
+
+@pytest.mark.parametrize(
+    ("head", "probabilities"),
+    [
+        (nested_softmax, True),
+        (lambda: Head(lambda x: ops.exp(x) / ops.sum(ops.exp(x), -1, keepdims=True)), True),
+        (lambda: Head(ops.log_softmax), False),
+    ],
+    ids=["nested", "by hand", "log-probabilities"],
+)
+def test_probabilities_are_told_by_their_values_and_searched_as_logits(head, probabilities):
+    plain = model_of(around())
+    model = kt.Seq2Seq(plain.input, head()(plain.replay.graph.logits))
+    assert model.replay.gives_probabilities == probabilities
+    found = model.generate(SOURCE, n_best=2, max_length=5)
+    assert_scores_follow_the_full_pass(plain, found)
+    labels = found.tokens[:, 1]
+    expected = -reference.cross_entropy(labels, numpy(plain(teacher_forcing(SOURCE, labels))))
+    assert_close(model.score(SOURCE, labels).per_token, expected * (labels != 0))
+
+
+@pytest.mark.tensorflow
+def test_keras_keeps_the_input_of_its_softmax():
+    model = model_of(lambda *inputs: nested_softmax()(around()(*inputs) * 1000))
+    logits = model.replay.logits({"source": SOURCE}, ops.convert_to_tensor(SOURCE))
+    assert np.ptp(numpy(logits), axis=-1).min() > 100  # No float32 probability is that small.
+
+
+def sleeping_model():
+    """Its running sum has no effect while the layer `gate` is zero."""
+    gate = keras.layers.Dense(WIDTH, use_bias=False, name="gate")
+    model = model_of(around(decode=lambda x: x + graphs.RunningSum()(gate(x))))
+    awake = model.get_weights()
+    gate.kernel.assign(np.zeros((WIDTH, WIDTH)))
+    return model, gate, awake
+
+
+def load_weights(model, gate, awake, folder):
+    other = sleeping_model()[0]
+    other.set_weights(awake)
+    other.save_weights(folder / "m.weights.h5")
+    model.load_weights(folder / "m.weights.h5")
+
+
+def train_the_wrapped_model(model, gate, awake, folder):
+    plain = keras.Model(model.input, model.output)
+    plain.compile("sgd", "mse", run_eagerly=True)
+    plain.train_on_batch({"source": SOURCE, "target": SOURCE}, np.ones((2, 7, VOCAB)))
+
+
+@pytest.mark.parametrize(
+    "wake",
+    [
+        lambda model, gate, awake, folder: model.set_weights(awake),
+        lambda model, gate, awake, folder: gate.kernel.assign(np.eye(WIDTH)),
+        load_weights,
+        train_the_wrapped_model,
+    ],
+    ids=["set_weights", "assign", "load_weights", "training"],
+)
+def test_any_change_of_weights_causes_a_new_trial(wake, tmp_path):
+    model, gate, awake = sleeping_model()
+    assert model.replay.verdict.cacheable
+    wake(model, gate, awake, tmp_path)
+    with pytest.warns(kt.DecodingWarning, match="without a cache"):
+        assert not model.replay.verdict.cacheable
+
+
+@pytest.fixture
+def trials(monkeypatch):
+    made = []
+    monkeypatch.setattr(replay, "Probe", lambda *args: made.append(1) or Probe(*args))
+    return made
+
+
+def test_a_trial_is_not_repeated_without_need(trials):
+    own, plain = sleeping_model()[0], model_of(around())
+    for _ in range(2):
+        assert own.replay.verdict == perturbed(plain).replay.verdict == (True, True)
+    assert len(trials) == 2
+
+
+def test_fit_reports_a_lost_mask_and_does_not_try_a_plain_graph(trials):
+    def fit(model):
+        model.compile(run_eagerly=True)
+        model.fit(teacher_forcing(SOURCE, SOURCE), SOURCE, verbose=0)
+
+    fit(model_of(around()))
+    assert not trials
+    with pytest.warns(kt.DecodingWarning, match="will learn from .*'culprit' loses the padding"):
+        fit(model_of(around(encode=lambda x: graphs.Unmasking(name="culprit")(x))))

@@ -1,3 +1,4 @@
+import shutil
 from pathlib import Path
 
 import keras
@@ -12,7 +13,7 @@ from tests.support import assert_close, assert_same_weights, padded_ids, perturb
 INPUTS = {"source": padded_ids([5, 2]), "target": padded_ids([3, 4], seed=1)}
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def model(tokenizer):
     letters = kt.Tokenizer.train(["abc def"], 300, kind="char")
     config = support.small_config(positions="relative", decoder_layers=2)
@@ -62,6 +63,7 @@ def test_tied_stays_tied_and_training_goes_on_where_it_was(tmp_path, make):
     assert int(loaded.optimizer.iterations) == 2
 
 
+@pytest.mark.slow
 def test_a_fresh_process_loads_after_only_an_import(translator, tmp_path):
     translator.save(tmp_path / "m.keras")
     code = (
@@ -93,3 +95,24 @@ def test_saving_through_disk_to_a_relative_path_keeps_the_tokenizers(model, tmp_
     monkeypatch.chdir(tmp_path)
     save_through_disk(model, Path("m.keras"))
     assert_same_model(kt.load_model("m.keras"), model)
+
+
+def test_a_relative_folder_holds_the_whole_model(model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model.save("folder", zipped=False)
+    assert_same_model(kt.load_model("folder"), model)
+    shutil.rmtree("folder/assets")
+    with pytest.raises(kt.InputError, match="no `assets` folder with the vocabulary"):
+        kt.load_model("folder")
+
+
+@pytest.mark.parametrize(
+    ("config", "words"),
+    [("[" * 200_000, "nested too deeply"), ('{"class', "JSON is damaged"), ("{}", "Cannot load")],
+    ids=["deep", "cut", "empty"],
+)
+def test_a_damaged_config_is_named(model, tmp_path, config, words):
+    model.save(tmp_path, zipped=False)
+    (tmp_path / "config.json").write_text(config)
+    with pytest.raises(kt.InputError, match=words):
+        kt.load_model(tmp_path)

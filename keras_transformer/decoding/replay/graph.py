@@ -1,10 +1,10 @@
 """A functional model as a list of calls that can be replayed in parts.
 
-Keras has no public view of its graph, so this file, alone, reads its private node list.
+Keras has no public view of its graph, so this file, alone, reads its private nodes.
 """
 
 import dataclasses
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import keras
@@ -51,21 +51,18 @@ class Call:
 
 
 class Graph:
-    """A model's calls in running order, split by whether they depend on the `target` input."""
+    """The calls that lead to `logits`, in running order, split by whether they need the target.
 
-    def __init__(self, model: keras.Model) -> None:
-        self.source_inputs = named_inputs(model.input)
+    `inputs` holds the target under "target", and the main source, if any, under "source".
+    """
+
+    def __init__(self, inputs: dict[str, keras.KerasTensor], logits: keras.KerasTensor) -> None:
+        self.source_inputs = dict(inputs)
         self.target = self.source_inputs.pop("target")
-        self.logits = model.outputs[0]
-        self.source_calls: list[Call] = []
-        self.target_calls: list[Call] = []
-        pending = {id(self.target)}
-        for call in _calls(model):
-            if any(id(tensor) in pending for tensor in call.inputs):
-                pending.update(map(id, call.outputs))
-                self.target_calls.append(call)
-            else:
-                self.source_calls.append(call)
+        self.logits = logits
+        calls = list(calls_behind(logits, inputs.values()))
+        self.target_calls = calls_after(self.target, calls)
+        self.source_calls = [call for call in calls if call not in self.target_calls]
 
     @property
     def vocab_size(self) -> int:
@@ -105,14 +102,30 @@ def named_inputs(inputs: Any) -> dict[str, keras.KerasTensor]:
 def producer(tensor: keras.KerasTensor) -> Call:
     """The call that made a symbolic tensor."""
     operation, index, _ = tensor._keras_history
-    return _call(operation._inbound_nodes[index])
+    node = operation._inbound_nodes[index]
+    return Call(operation, node.arguments.args, node.arguments.kwargs, node.outputs)
 
 
-def _calls(model: keras.Model) -> list[Call]:
-    by_depth = model._nodes_by_depth
-    nodes = [node for depth in sorted(by_depth, reverse=True) for node in by_depth[depth]]
-    return [_call(node) for node in nodes if not node.is_input]
+def calls_behind(output: keras.KerasTensor, inputs: Iterable[keras.KerasTensor]) -> Iterator[Call]:
+    """The calls that make `output` out of `inputs`, each after those that it needs."""
+    made, wanted = set(map(id, inputs)), [output]
+    while wanted:
+        if id(wanted[-1]) in made:
+            wanted.pop()
+            continue
+        call = producer(wanted[-1])
+        if missing := [tensor for tensor in call.inputs if id(tensor) not in made]:
+            wanted += reversed(missing)
+        else:
+            made.update(map(id, call.outputs))
+            yield call
 
 
-def _call(node: Any) -> Call:
-    return Call(node.operation, node.arguments.args, node.arguments.kwargs, node.outputs)
+def calls_after(tensor: keras.KerasTensor, calls: list[Call]) -> list[Call]:
+    """Those of `calls` that depend on `tensor`."""
+    reached, found = {id(tensor)}, []
+    for call in calls:
+        if reached.intersection(map(id, call.inputs)):
+            reached.update(map(id, call.outputs))
+            found.append(call)
+    return found

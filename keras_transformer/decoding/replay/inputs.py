@@ -7,7 +7,7 @@ import numpy as np
 from keras import ops
 
 from keras_transformer.backend.tensors import Tensor, is_float
-from keras_transformer.decoding.replay.graph import Call, Graph
+from keras_transformer.decoding.replay.graph import Call, Graph, calls_after
 from keras_transformer.errors import InputError
 from keras_transformer.layers.embedding import TokenEmbedding, check_ids
 from keras_transformer.layers.positions import PositionEncoding
@@ -56,14 +56,14 @@ def pad_rows(rows: Any, value: float, dtype: str) -> np.ndarray:
     return np.asarray(rows).astype(dtype)
 
 
-class Source:
+class SourceInputs:
     """Describes a graph's source inputs. A decoder-only graph has none."""
 
     def __init__(self, graph: Graph, default_pad_id: int) -> None:
         self.inputs = graph.source_inputs
         self.max_length = position_limit(graph.source_calls)
         main = self.inputs.get("source")
-        self.embedding = first_embedding(graph.source_calls)
+        self.embedding = first_embedding(calls_after(main, graph.source_calls))
         self.takes_ids = (
             main is not None
             and len(main.shape) == 2
@@ -162,6 +162,9 @@ class Source:
             )
 
         return {name: draw(name, spec).astype(spec.dtype) for name, spec in self.inputs.items()}
+
+
+Source = SourceInputs
 
 
 def _fits(shape: tuple[int, ...], expected: tuple[int | None, ...]) -> bool:

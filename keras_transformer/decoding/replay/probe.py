@@ -8,21 +8,48 @@ import keras
 import numpy as np
 from keras import ops, tree
 
-from keras_transformer.backend.tensors import Tensor, is_float
+from keras_transformer.backend.tensors import Tensor, is_float, nested_layers
 from keras_transformer.decoding.replay.graph import Call, Graph, Values
-from keras_transformer.decoding.replay.inputs import Arrays, Source, position_limit
+from keras_transformer.decoding.replay.inputs import Arrays, SourceInputs, position_limit
 from keras_transformer.decoding.replay.step import CachedStep
+from keras_transformer.layers.embedding import TokenEmbedding
 from keras_transformer.layers.masks import mask_of
 from keras_transformer.layers.protocol import Decoding, NotCacheable
 
 _SENTENCES, _WIDTH, _TARGET_LENGTH, _EXTRA_PADDING = 2, 2, 4, 3
 _SOURCE_LENGTHS = (6, 48, 384)
 
+# Keras's layers that are known to treat each position alone.
+_PER_POSITION = (
+    keras.layers.Dense,
+    keras.layers.Dropout,
+    keras.layers.LayerNormalization,
+    keras.layers.Rescaling,
+)
+
+
+def is_known(call: Call) -> bool:
+    """Whether the call is one whose treatment of positions and masks no weights can change."""
+    if not isinstance(call.operation, keras.Layer):  # Keras records the making of masks as ops.
+        return not any(map(is_float, call.outputs))
+    kinds = map(type, nested_layers(call.operation))
+    return all(x in _PER_POSITION or x.__module__.startswith("keras_transformer.") for x in kinds)
+
+
+def keeps_its_mask(graph: Graph, source: SourceInputs) -> bool:
+    """True where it needs no trial to see that the source's padding stays masked."""
+    masks = isinstance(source.embedding, TokenEmbedding) and source.embedding.pad_id is not None
+    if source.inputs and not (masks and len(source.inputs) == 1):
+        return False
+    layers = [call.operation for call in graph.source_calls]
+    passed_on = all(getattr(layer, "supports_masking", True) for layer in layers)
+    return passed_on and all(map(is_known, graph.source_calls + graph.target_calls))
+
 
 class Probe:
     """One full pass over random input, to which other ways of computing it are compared."""
 
-    def __init__(self, graph: Graph, source: Source, pad_id: int) -> None:
+    def __init__(self, graph: Graph, source: SourceInputs, pad_id: int) -> None:
         rng = np.random.default_rng(0)
         self._graph, self._source = graph, source
         self._extra = min(_EXTRA_PADDING, (source.max_length or 2**31) - 1)
@@ -50,6 +77,11 @@ class Probe:
         tiled = {name: np.repeat(array, _WIDTH, axis=0) for name, array in sample.items()}
         encoded = self._graph.encode(tree.map_structure(ops.convert_to_tensor, tiled))
         return self._graph.decode(encoded, ops.convert_to_tensor(self._target))
+
+    def gives_probabilities(self) -> bool:
+        """Whether the output at every position is at least 0 and sums to 1."""
+        output = _numpy(self._full[id(self._graph.logits)])
+        return bool(output.min() >= 0 and np.allclose(output.sum(-1), 1, atol=self._tolerance))
 
     def why_not_cacheable(self) -> str | None:
         """None if the cached step gives the full pass's logits."""
@@ -117,12 +149,16 @@ class Probe:
                     yield call, tensor
 
     def _differ(self, expected: Tensor, actual: Tensor) -> bool:
-        first, second = (ops.convert_to_numpy(ops.cast(x, "float32")) for x in (expected, actual))
+        first, second = _numpy(expected), _numpy(actual)
         if first.shape != second.shape:
             return True
         # Logits may hold huge values that ban tokens, which must not set the scale.
         scale = np.abs(first[np.abs(first) < 1e6]).max(initial=0.0)
         return not np.allclose(first, second, rtol=self._tolerance, atol=self._tolerance * scale)
+
+
+def _numpy(tensor: Tensor) -> np.ndarray:
+    return ops.convert_to_numpy(ops.cast(tensor, "float32"))
 
 
 def _mixes_positions(layer: Any) -> bool:

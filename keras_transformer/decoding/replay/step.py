@@ -16,16 +16,21 @@ from keras_transformer.layers.masks import mask_of
 from keras_transformer.layers.protocol import Decoding, NotCacheable
 
 Step = Callable[[Tensor, Tensor, Any], tuple[Tensor, Any]]
+FullPass = Callable[[dict[str, Tensor]], Callable[[Tensor], Tensor]]  # source -> target -> logits
 _CallStep = Callable[[Values, Tensor, Any], Any]  # Records its outputs, and returns its cache.
+
+_LEAST_PROBABILITY = 1e-37  # Zero has no logarithm, and float32 ends just below this.
 
 
 class CachedStep:
     """Runs the source's calls once, and the target's on one position at a time."""
 
-    def __init__(self, graph: Graph, source: dict[str, Tensor], decoding: Decoding) -> None:
+    def __init__(
+        self, graph: Graph, source: dict[str, Tensor], decoding: Decoding, take_log: bool = False
+    ) -> None:
         encoded = graph.encode(source)
         started = [_start(call, encoded, decoding) for call in graph.target_calls]
-        self._graph = graph
+        self._graph, self._take_log = graph, take_log
         self._steps = [step for step, _ in started]
         self.empty_cache = tuple(cache for _, cache in started)
         self.narrow, self.within = decoding._narrow, decoding._within
@@ -39,29 +44,38 @@ class CachedStep:
 
     def __call__(self, tokens: Tensor, index: Tensor, cache: Any) -> tuple[Tensor, Any]:
         values, cache = self.values(tokens, index, cache)
-        return _as_rows(values[id(self._graph.logits)], self._graph), cache
+        return _as_rows(logits_in(values, self._graph, self._take_log)), cache
 
 
 class UncachedStep:
     """Runs the decoder over all the tokens so far: slow, and right for any graph."""
 
     def __init__(
-        self, graph: Graph, source: dict[str, Tensor], decoding: Decoding, pad_id: int
+        self, full_pass: FullPass, source: dict[str, Tensor], decoding: Decoding, pad_id: int
     ) -> None:
-        tiled = {name: _tile(tensor, decoding.width) for name, tensor in source.items()}
-        self._graph, self._decoding, self._pad_id = graph, decoding, pad_id
-        self._encoded = graph.encode(tiled)
+        self._decode = full_pass({name: _tile(x, decoding.width) for name, x in source.items()})
+        self._decoding, self._pad_id = decoding, pad_id
         self.empty_cache = decoding.empty_history([None], "int32")
 
     def __call__(self, tokens: Tensor, index: Tensor, cache: Any) -> tuple[Tensor, Any]:
         cache = self._decoding.append(cache, tokens[:, None], index, axis=1)
         target = ops.where(self._decoding.slots(index) <= index, cache, self._pad_id)
-        logits = self._graph.decode(self._encoded, target)[id(self._graph.logits)]
-        return _as_rows(ops.take(logits, index, axis=1), self._graph), cache
+        return _as_rows(ops.take(self._decode(target), index, axis=1)), cache
 
 
-def _as_rows(logits: Tensor, graph: Graph) -> Tensor:
-    return ops.cast(ops.reshape(logits, (-1, graph.vocab_size)), "float32")
+def logits_in(values: Values, graph: Graph, take_log: bool) -> Tensor:
+    """The graph's output; with `take_log`, for a head that gives probabilities, its logarithm."""
+    output = values[id(graph.logits)]
+    if not take_log:
+        return output
+    # On TensorFlow, Keras's softmax keeps its input, which is exact and spares two passes.
+    if (logits := getattr(output, "_keras_logits", None)) is not None:
+        return logits
+    return ops.log(ops.maximum(ops.cast(output, "float32"), _LEAST_PROBABILITY))
+
+
+def _as_rows(logits: Tensor) -> Tensor:
+    return ops.cast(ops.reshape(logits, (-1, logits.shape[-1])), "float32")
 
 
 def _tile(tensor: Tensor, width: int) -> Tensor:
