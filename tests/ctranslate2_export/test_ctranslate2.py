@@ -238,6 +238,17 @@ def test_a_difference_that_the_graph_does_not_show_publishes_nothing(tmp_path, q
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.tensorflow
+def test_the_model_is_compared_on_the_cpu_whatever_the_default_device(tmp_path, monkeypatch):
+    import tensorflow as tf
+
+    model, devices, softmax = graph(), [], keras.ops.log_softmax
+    monkeypatch.setattr(keras.ops, "log_softmax", lambda x: devices.append(x.device) or softmax(x))
+    with tf.device("CPU:1"):  # It stands in for a GPU.
+        kt.export_ctranslate2(model, tmp_path / "out")
+    assert devices[-1].endswith("CPU:0")
+
+
 def test_only_a_new_or_empty_folder_is_written(tmp_path):
     model = graph()
     (tmp_path / "notes.txt").write_text("mine")

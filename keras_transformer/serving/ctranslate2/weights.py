@@ -10,8 +10,14 @@ from keras import ops
 
 from keras_transformer.layers.positions import AlibiBias, PositionEncoding, RelativePositionBias
 from keras_transformer.layers.residual import RMSNormalization
-from keras_transformer.serving.ctranslate2.layout import Layout, Stack, refusal
-from keras_transformer.serving.ctranslate2.limits import ACTIVATIONS, activation_name, head_width
+from keras_transformer.serving.ctranslate2.layout import (
+    ACTIVATIONS,
+    Layout,
+    Stack,
+    activation_name,
+    head_width,
+    refusal,
+)
 
 # The engine's own sinusoids have other frequencies, so ours go in as a table of this many rows.
 _FIXED_POSITIONS = 2048

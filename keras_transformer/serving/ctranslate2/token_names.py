@@ -68,7 +68,7 @@ def _framing(model: Seq2Seq, vocabularies: Vocabularies) -> dict[str, list[str]]
         return {"source_start": [], "source_end": [], "target_start": []}
     return {
         "source_start": [vocabularies.source[token] for token in reader.source_start],
-        "source_end": [vocabularies.source[reader.end_id]],
+        "source_end": [vocabularies.source[token] for token in reader.source_end],
         "target_start": [vocabularies.target[token] for token in writer.target_start],
     }
 
