@@ -8,11 +8,15 @@ import importlib.util
 import sys
 
 
-def main() -> int:
+def put_off_the_api() -> None:
+    """Imports the package without its `__init__.py`, which `cli.startup.library` runs if needed."""
     spec = importlib.util.find_spec("keras_transformer")
     assert spec is not None
-    # The package without its `__init__.py`, which `cli.startup.library` runs once it is needed.
     sys.modules.setdefault(spec.name, importlib.util.module_from_spec(spec))
+
+
+def main() -> int:
+    put_off_the_api()
     from keras_transformer.cli import main as command
 
     return command.main()

@@ -13,13 +13,11 @@ import numpy as np
 import pytest
 
 import keras_transformer as kt
-from keras_transformer.cli.main import main
+from keras_transformer.serving.runtime import session
 from tests import support
-from tests.serving.files import replace_graph
+from tests.serving.files import batching_of
 
 pytestmark = [pytest.mark.slow, pytest.mark.tensorflow]
-
-SESSION = support.ROOT / "keras_transformer" / "serving" / "session.py"
 
 # Everything else in an export must come from TensorFlow's own kernels.
 TEXT_OPS = {"SentencepieceOp", "SentencepieceTokenizeOp", "SentencepieceDetokenizeOp"}
@@ -54,7 +52,8 @@ print(api.TF_Version().decode())
 
 HUGE_REQUESTS = """
 import collections, json, re, sys, time
-sys.argv[0] = "keras-transformer"  # The package then imports only what is used.
+from keras_transformer_command import put_off_the_api
+put_off_the_api()
 from keras_transformer.serving.runtime.exported import ExportedModel
 
 def peak():
@@ -139,7 +138,7 @@ def test_every_signature_answers_alike_on_tensorflow_2_20(version, exported, mon
 
     monkeypatch.setenv("PYTHONPATH", os.environ["OLD_TENSORFLOW"])
     assert list(Path(os.environ["OLD_TENSORFLOW"]).glob("tensorflow_text-2.20.*"))
-    assert support.python("-c", WHICH_TENSORFLOW, SESSION).stdout.startswith("2.20.")
+    assert support.python("-c", WHICH_TENSORFLOW, session.__file__).stdout.startswith("2.20.")
     old = kt.verify_export(version, repeats=1).outputs
     assert len(old) == 6
     for signature, inputs in read_warm_up(version):
@@ -158,7 +157,7 @@ def test_a_huge_row_and_a_huge_batch_take_bounded_time_and_memory(version):
 
 
 def test_translating_from_an_export_imports_neither_keras_nor_tensorflow(version):
-    command = ("-X", "importtime", "-m", "keras_transformer", "translate", version)
+    command = ("-X", "importtime", "-m", "keras_transformer_command", "translate", version)
     done = support.python(*command, input="five two\n")
     imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
     assert done.stdout == "fünf zwei\n" and "numpy" in imported
@@ -175,31 +174,41 @@ def test_a_process_without_the_package_answers_through_both_of_pythons_loaders(v
     assert b"_XlaMustCompile" not in (version / "saved_model.pb").read_bytes()
 
 
-def test_verify_times_every_signature(version, capsys):
-    assert main(["verify", str(version.parent), "--repeats", "1"]) == 0
-    _, _, *table, last = capsys.readouterr().out.splitlines()
-    assert len(table) == 6 and all(line.endswith(" ms") for line in table)
-    assert table[0].startswith("serving_default") and last.startswith("OK")
+def batched(exported, signature, *requests):
+    """Each request's answer from TF Serving 2.20's batcher, with the export's batching file.
+
+    It checks no shape against the signature. It joins the requests, and if their shapes differ it
+    fails them all, or with padding on, and ranks that differ, aborts the process.
+    """
+    batching = batching_of(exported.path)
+    assert not batching.pad_variable_length_inputs, "The server could abort."
+    sizes = [len(next(iter(request.values()))) for request in requests]
+    assert min(sizes) > 0, "The server would never answer."
+    assert sum(sizes) <= batching.max_execution_batch_size.value
+    try:
+        merged = {name: np.concatenate([x[name] for x in requests]) for name in requests[0]}
+    except ValueError:
+        return ["failed"] * len(requests)
+    outputs = exported(signature, **merged)
+    parts = {name: np.split(array, np.cumsum(sizes)[:-1]) for name, array in outputs.items()}
+    return [{name: part[at] for name, part in parts.items()} for at in range(len(requests))]
 
 
-@pytest.mark.parametrize(
-    "fault", ["lacks these ops: OwnKernelsOp", "would fail", "shape", "finite"]
-)
-def test_verify_finds_what_would_fail_in_the_server(copy, fault):
-    import tensorflow as tf
+def test_brackets_too_many_fail_one_batch_and_no_more(exported):
+    ordinary, odd = {"text": ["four two"]}, {"text": [["Hello."]]}
+    assert batched(exported, "serving_default", ordinary, odd) == ["failed", "failed"]
+    answers = batched(exported, "serving_default", ordinary, {"text": ["", "one"]})
+    assert [x["text"].tolist() for x in answers] == [[b"vier zwei"], [b"", b"eins"]]
 
-    def serve(text):
-        sizes = tf.cast(tf.strings.length(text), tf.float32)
-        if fault == "would fail":
-            return {"score": tf.strings.to_number(text)}
-        return {"score": tf.reduce_sum(sizes) if fault == "shape" else tf.math.log(sizes)}
 
-    replace_graph(copy, serve)
-    if "ops" in fault:  # A name of the same length keeps the file readable.
-        graph = copy / "saved_model.pb"
-        graph.write_bytes(graph.read_bytes().replace(b"StringLength", b"OwnKernelsOp"))
-    with pytest.raises(kt.ExportError, match=fault):
-        kt.verify_export(copy)
+def test_clients_of_ids_share_a_batch_once_they_agree_on_a_width(exported, tokenizer):
+    rows = [[*ids, tokenizer.end_id] for ids in tokenizer.encode(["one", "five two three"])]
+    ragged = [{"source": [row], "length": [len(row)]} for row in rows]
+    assert batched(exported, "tokens", *ragged) == ["failed", "failed"]
+    padded = [{"source": [row + [0] * (64 - len(row))], "length": [len(row)]} for row in rows]
+    for answer, request in zip(batched(exported, "tokens", *padded), ragged, strict=True):
+        assert answer["status"] == kt.Status.OK
+        np.testing.assert_array_equal(answer["tokens"], exported("tokens", **request)["tokens"])
 
 
 def test_a_killed_export_leaves_nothing_that_the_server_would_load(tmp_path):

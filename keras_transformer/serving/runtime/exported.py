@@ -4,17 +4,20 @@
 Keras or TensorFlow's Python, so the command line starts quickly.
 """
 
+import contextlib
 import json
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from keras_transformer.errors import InputError, cause
+from keras_transformer.errors import DataWarning, ExportError, InputError, cause
 from keras_transformer.paths import find_export, local_path
-from keras_transformer.serving.files import CARD, DEFAULT, FORMAT_VERSION
+from keras_transformer.serving.files import CARD, DEFAULT, FORMAT_VERSION, VARIABLES
 from keras_transformer.serving.runtime.saved_graph import (
+    damaged,
     read_signatures,
     refuse_unsafe_ops,
     without,
@@ -23,6 +26,18 @@ from keras_transformer.serving.runtime.session import ONE_GRAPPLER_PASS, Session
 from keras_transformer.status import Status
 
 _BATCH_SIZE = 256
+
+# What this package reads from a card, with the types that each entry may have.
+_Types = tuple[type, ...]
+_IN_EVERY_CARD: dict[str, _Types] = {
+    "decoding.max_source_length": (int,),
+    "decoding.length_penalty": (int, float),
+}
+_SINCE_FORMAT_2: dict[str, _Types] = {
+    "signatures": (list,),
+    "n_best": (int,),
+    "limits.output_tokens": (int,),
+}
 
 
 class ExportedModel:
@@ -59,7 +74,7 @@ class ExportedModel:
             with without(held.keys() - self._signatures.keys(), self.path) as folder:
                 self._session = Session(folder, ONE_GRAPPLER_PASS if quick_start else b"")
         except SessionError as error:
-            raise InputError(f"The export at {self.path} is damaged: {cause(error)}") from error
+            raise damaged(self.path, cause(error)) from error
 
     def __call__(self, signature: str = DEFAULT, /, **inputs: Any) -> dict[str, np.ndarray]:
         """One request, such as `exported(text=["A dog runs."])` or `exported("n_best", ...)`."""
@@ -69,17 +84,31 @@ class ExportedModel:
                 f"by name. Received: {signature!r:.60}"
             )
         called = self._signatures[signature]
-        arrays = self._session.run(called.feeds(inputs), list(called.outputs.values()))
+        try:
+            arrays = self._session.run(called.feeds(inputs), list(called.outputs.values()))
+        except SessionError as error:
+            raise ExportError(f"The export at {self.path} failed: {cause(error)}") from error
         return dict(zip(called.outputs, arrays, strict=True))
 
     def translate(self, texts: Sequence[str]) -> list[str]:
-        """The output for each text, in order."""
-        return [answer["text"] for answer in self.answers(texts)]
+        """The output for each text, in order. It warns of any status but `OK` and `EMPTY`."""
+        answers = self.answers(texts)
+        for status in sorted({answer["status"] for answer in answers} - {Status.OK, Status.EMPTY}):
+            places = [at for at, answer in enumerate(answers) if answer["status"] == status]
+            warnings.warn(
+                f"{len(places)} text(s) got the status {getattr(status, 'name', status)}, "
+                f"the first at index {places[0]}.",
+                DataWarning,
+                stacklevel=2,
+            )
+        return [answer["text"] for answer in answers]
 
     def answers(
         self, texts: Sequence[str], signature: str = DEFAULT, **options: Any
     ) -> list[dict[str, Any]]:
         """Each text's outputs as plain Python, from as many requests as the limits call for.
+
+        `status` is a `Status`, or a plain number if it comes from a later release.
 
         Args:
             texts: Any number of strings.
@@ -87,7 +116,8 @@ class ExportedModel:
             **options: Its other inputs, each one value for all the texts.
         """
         called = self._signatures.get(signature)
-        if isinstance(texts, str) or (called and "text" not in called.outputs):
+        is_text = not isinstance(texts, str) and all(isinstance(x, str | bytes) for x in texts)
+        if not is_text or (called and not {"text", "status"} <= called.outputs.keys()):
             raise InputError("`translate` takes a list of strings, and an export with a tokenizer.")
         waiting = sorted(range(len(texts)), key=lambda at: len(texts[at]))
         answers: dict[int, dict[str, Any]] = {}
@@ -107,29 +137,52 @@ def open_export(path: str | Path) -> tuple[Path, dict[str, Any]]:
     if folder is None:
         raise InputError(f"There is no export at {path}: it holds no saved_model.pb.")
     card = read_card(folder)
+    # Without the index the loader restores nothing, and only the first request would fail.
+    for pattern in (f"{VARIABLES}.index", f"{VARIABLES}.data-*"):
+        if not any(part.is_file() for part in folder.glob(pattern)):
+            raise damaged(folder, f"it has no {pattern}. Copy the whole folder again.")
     refuse_unsafe_ops(folder, xla=card.get("xla") is True)
     return folder, card
 
 
+def read_card(folder: Path) -> dict[str, Any]:
+    """The model card, which is sure to hold the entries that this package reads."""
+    try:
+        card = json.loads((folder / CARD).read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        why = "It is nested too deeply" if isinstance(error, RecursionError) else cause(error)
+        raise InputError(
+            f"{folder} is damaged, or was not written by `export`: it has no readable {CARD}. {why}"
+        ) from None
+    version = _entry(folder, card, "format_version", (int,))
+    if version > FORMAT_VERSION:
+        raise InputError(f"{folder} has format version {version}: upgrade keras_transformer.")
+    later = _SINCE_FORMAT_2 if version >= 2 or "signatures" in card else {}
+    for name, kinds in (_IN_EVERY_CARD | later).items():
+        _entry(folder, card, name, kinds)
+    return card
+
+
+def _entry(folder: Path, card: Any, name: str, kinds: _Types) -> Any:
+    value = card
+    for key in name.split("."):
+        if not isinstance(value, dict) or key not in value:
+            raise damaged(folder, f"{CARD} has no `{name}`.")
+        value = value[key]
+    if type(value) not in kinds:
+        wanted = " or ".join(kind.__name__ for kind in kinds)
+        raise damaged(folder, f"`{name}` in {CARD} must be {wanted}, not {type(value).__name__}.")
+    return value
+
+
 def _row(outputs: dict[str, np.ndarray], row: int) -> dict[str, Any]:
     answer = {name: _plain(array[row]) for name, array in outputs.items()}
-    return {**answer, "status": Status(answer["status"])}
+    with contextlib.suppress(ValueError):
+        answer["status"] = Status(answer["status"])
+    return answer
 
 
 def _plain(value: Any) -> Any:
     if isinstance(value, bytes):
         return value.decode(errors="replace")
     return [_plain(item) for item in value] if value.ndim else value.item()
-
-
-def read_card(folder: Path) -> dict[str, Any]:
-    try:
-        card = json.loads((folder / CARD).read_bytes())
-        version = int(card["format_version"])
-    except (OSError, ValueError, KeyError, TypeError):
-        raise InputError(
-            f"{folder} was not written by `export`: it has no readable {CARD}."
-        ) from None
-    if version > FORMAT_VERSION:
-        raise InputError(f"{folder} has format version {version}: upgrade keras_transformer.")
-    return card

@@ -12,7 +12,7 @@ import re
 import tempfile
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
@@ -63,14 +63,21 @@ def read_saved_model(folder: Path) -> Any:
         saved = _saved_model().FromString((folder / GRAPH).read_bytes())
         if len(saved.meta_graphs) == 1:
             return saved
-    raise InputError(f"The export at {folder} is damaged: its {GRAPH} is unreadable.")
+    raise damaged(folder, f"its {GRAPH} is unreadable.")
+
+
+def damaged(folder: Path, how: str) -> InputError:
+    return InputError(f"The export at {folder} is damaged: {how}")
 
 
 @functools.cache
 def _saved_model() -> Any:
     field_type = descriptor_pb2.FieldDescriptorProto
-    # proto3 would drop an attribute that is false when the graph is written again.
-    file = descriptor_pb2.FileDescriptorProto(name="saved_model.proto", syntax="proto2")
+    # proto3 would drop an attribute that is false when the graph is written again, and proto2
+    # would let through a name that is not UTF-8.
+    file = descriptor_pb2.FileDescriptorProto(
+        name="saved_model.proto", syntax="editions", edition="EDITION_2023"
+    )
     for message, fields in _SCHEMA.items():
         declared = file.message_type.add(name=message)
         for name, (number, kind) in fields.items():
@@ -106,15 +113,19 @@ class Signature:
 
 
 def read_signatures(folder: Path) -> dict[str, Signature]:
-    return {
-        entry.key: Signature(
-            entry.key,
-            {item.key: item.value for item in entry.value.inputs},
-            dict(sorted((item.key, item.value.name) for item in entry.value.outputs)),
-        )
-        for entry in read_saved_model(folder).meta_graphs[0].signature_def
-        if not entry.key.startswith("__")  # The loader's own.
-    }
+    signatures = {}
+    for entry in read_saved_model(folder).meta_graphs[0].signature_def:
+        if entry.key.startswith("__"):  # The loader's own.
+            continue
+        inputs, outputs = entry.value.inputs, entry.value.outputs
+        if not (inputs and outputs and all(x.value.dtype in DTYPES for x in (*inputs, *outputs))):
+            raise InputError(
+                f"`{entry.key}` of the export at {folder} cannot be called: its inputs and outputs "
+                "must be strings, booleans or numbers of NumPy's own types."
+            )
+        tensors = dict(sorted((x.key, x.value.name) for x in outputs))
+        signatures[entry.key] = Signature(entry.key, {x.key: x.value for x in inputs}, tensors)
+    return signatures
 
 
 def _array(name: str, given: Any, info: Any) -> np.ndarray:
@@ -158,40 +169,46 @@ _UNSAFE = re.compile(
 _COMPILED_SEARCH = {"XlaLaunch", "XlaDynamicUpdateSlice"}
 
 
-class Reached(NamedTuple):
-    """What loading a graph and calling its signatures can run, by name."""
-
-    nodes: set[str]
-    functions: set[str]
-    ops: set[str]
-
-
-def reachable_ops(folder: Path) -> set[str]:
-    found = reached(read_saved_model(folder).meta_graphs[0])
-    return found.ops - found.functions
-
-
 def refuse_unsafe_ops(folder: Path, xla: bool = False) -> None:
     ops = reachable_ops(folder) - (_COMPILED_SEARCH if xla else set())
-    unsafe = sorted(filter(_UNSAFE.search, ops))
-    if unsafe:
+    if unsafe := sorted(filter(_UNSAFE.search, ops)):
         raise InputError(
             f"The model's graph holds {', '.join(unsafe)}. A served model may not call Python or "
             "XLA, or touch files: take out the layer that does."
         )
 
 
-def reached(meta_graph: Any) -> Reached:
-    """Walks back from the entry points. The ops that wrote the checkpoint are never reached."""
-    nodes = {node.name: node for node in meta_graph.graph_def.node}
-    bodies = {f.signature.name: f.node_def for f in meta_graph.graph_def.library.function}
-    found = Reached(set(), set(), set())
-    waiting = list(_node_names(_entry_points(meta_graph)))
+def reachable_ops(folder: Path) -> set[str]:
+    """The ops that loading an export and calling its signatures can run."""
+    nodes, functions = _reached(read_saved_model(folder).meta_graphs[0])
+    inner = (node for body in functions.values() for node in body)
+    return {_op(node) for node in (*nodes.values(), *inner)} - functions.keys()
+
+
+def _reached(meta_graph: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The nodes that the entry points need, and the bodies of the functions that those call.
+
+    The ops that wrote the checkpoint are never reached.
+    """
+    graph = meta_graph.graph_def
+    nodes = _closure(
+        _node_names(_entry_points(meta_graph)),
+        {node.name: node for node in graph.node},
+        lambda node: _node_names(node.input),
+    )
+    bodies = {function.signature.name: function.node_def for function in graph.library.function}
+    return nodes, _closure(_callees(nodes.values()), bodies, _callees)
+
+
+def _closure(
+    names: Iterable[str], items: dict[str, Any], needs: Callable[[Any], Iterable[str]]
+) -> dict[str, Any]:
+    """The items of those names, and all that they need in turn."""
+    found, waiting = {}, list(names)
     while waiting:
-        if (name := waiting.pop()) in nodes and name not in found.nodes:
-            found.nodes.add(name)
-            _add_ops(nodes[name], bodies, found)
-            waiting.extend(_node_names(nodes[name].input))
+        if (name := waiting.pop()) in items and name not in found:
+            found[name] = items[name]
+            waiting.extend(needs(items[name]))
     return found
 
 
@@ -208,41 +225,39 @@ def _entry_points(meta_graph: Any) -> Iterator[str]:
         yield from collection.value.node_list.value
 
 
-def _add_ops(node: Any, bodies: dict[str, Any], found: Reached) -> None:
-    """A node's op, and those of the functions that it calls."""
-    attrs = {entry.key: entry.value for entry in node.attr}
-    compiled = "_XlaMustCompile" in attrs and attrs["_XlaMustCompile"].b
-    found.ops.add("XlaLaunch" if compiled else node.op)
-    called = [f.name for value in attrs.values() for f in (value.func, *value.list.func)]
-    for name in (node.op, *called):
-        if name in bodies and name not in found.functions:
-            found.functions.add(name)
-            for inner in bodies[name]:
-                _add_ops(inner, bodies, found)
+def _callees(nodes: Iterable[Any]) -> Iterator[str]:
+    """A node may call a function by its attributes, or have one as its op."""
+    for node in nodes:
+        yield from (node.op, *_named_functions(node))
+
+
+def _named_functions(node: Any) -> list[str]:
+    return [f.name for x in node.attr for f in (x.value.func, *x.value.list.func) if f.name]
+
+
+def _op(node: Any) -> str:
+    compiled = any(entry.key == "_XlaMustCompile" and entry.value.b for entry in node.attr)
+    return "XlaLaunch" if compiled else node.op
 
 
 @contextlib.contextmanager
 def without(signatures: Collection[str], export: Path) -> Iterator[Path]:
-    """A folder to load, with links to the export's variables and assets."""
+    """A folder to load that lacks those signatures. It links to the variables and assets."""
     if not signatures:
         yield export
         return
     saved = read_saved_model(export)
     meta_graph = saved.meta_graphs[0]
     _keep(meta_graph.signature_def, lambda entry: entry.key not in signatures)
-    needed, graph = reached(meta_graph), meta_graph.graph_def
+    (nodes, functions), graph = _reached(meta_graph), meta_graph.graph_def
     # The loader feeds some placeholders by name, whether or not anything reads them.
-    _keep(graph.node, lambda node: node.name in needed.nodes or not (node.input or _calls(node)))
-    _keep(graph.library.function, lambda function: function.signature.name in needed.functions)
+    _keep(graph.node, lambda node: node.name in nodes or not (node.input or _named_functions(node)))
+    _keep(graph.library.function, lambda function: function.signature.name in functions)
     with tempfile.TemporaryDirectory() as name:
         Path(name, GRAPH).write_bytes(saved.SerializeToString())
         for part in ("variables", "assets"):
             Path(name, part).symlink_to(export.resolve() / part)
         yield Path(name)
-
-
-def _calls(node: Any) -> bool:
-    return any(entry.value.func.name or entry.value.list.func for entry in node.attr)
 
 
 def _keep(items: Any, wanted: Callable[[Any], bool]) -> None:

@@ -1,7 +1,10 @@
 """A Session opened by TensorFlow's C++ loader, the one that TF Serving uses.
 
 It goes through TensorFlow's stable C API, because `import tensorflow` takes longer than loading a
-small model. It imports nothing of this package, so that `verify` can run it without.
+small model.
+
+It imports nothing of this package, so that `verify` can run it as a script in a process that has
+only what the server has: `python -P session.py JOB RESULT`, two pickle files of plain data.
 """
 
 import contextlib
@@ -9,8 +12,11 @@ import ctypes
 import functools
 import importlib.util
 import os
+import pickle
+import sys
+import time
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from ctypes import c_char_p, c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
 from typing import Any
@@ -116,7 +122,7 @@ class Session:
         return outputs
 
 
-def is_registered(op: str) -> bool:
+def _is_registered(op: str) -> bool:
     """Whether this process has the op: a fresh one has TensorFlow's and tensorflow-text's."""
     api = _api()
     graph, definition = api.TF_NewGraph(), api.TF_NewBuffer()
@@ -209,3 +215,24 @@ def _strings(tensor: int | None, count: int) -> range:
     """The addresses of a tensor's first `count` strings."""
     start = _api().TF_TensorData(tensor) or 0
     return range(start, start + count * _STRING_SIZE, _STRING_SIZE)
+
+
+def _run_job(folder: str, ops: list[str], runs: list[tuple[Any, Any]]) -> dict[str, Any]:
+    """The ops that are missing, or the error, or else each run's outputs and seconds."""
+    if missing := [op for op in ops if not _is_registered(op)]:
+        return {"missing": missing}
+    try:
+        session, load_seconds = _timed(Session, folder)
+        return {"load_seconds": load_seconds, "runs": [_timed(session.run, *run) for run in runs]}
+    except SessionError as error:
+        return {"error": str(error)}
+
+
+def _timed(function: Callable[..., Any], *arguments: Any) -> tuple[Any, float]:
+    start = time.perf_counter()
+    return function(*arguments), time.perf_counter() - start
+
+
+if __name__ == "__main__":
+    job, result = map(Path, sys.argv[1:])
+    result.write_bytes(pickle.dumps(_run_job(**pickle.loads(job.read_bytes()))))

@@ -1,11 +1,14 @@
 """Checks that the stock TF Serving could load an export, and answer from it."""
 
 import dataclasses
+import os
 import pickle
+import re
 import statistics
 import subprocess
 import sys
 import tempfile
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +16,15 @@ import numpy as np
 
 from keras_transformer.errors import ExportError, InputError, cause, check_positive
 from keras_transformer.serving.files import BATCHING
+from keras_transformer.serving.runtime import session
 from keras_transformer.serving.runtime.exported import open_export
 from keras_transformer.serving.runtime.saved_graph import Signature, reachable_ops, read_signatures
 from keras_transformer.serving.warm_up import Request, read_warm_up
 
 Outputs = dict[str, np.ndarray]
+
+# Outside a comment, and with each way in which protobuf's text spells true.
+_PADDING_ON = re.compile(rb"^[^#\n]*\bpad_variable_length_inputs\s*:\s*(true|True|t|1)\b", re.M)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,9 +51,11 @@ class Verification:
 def verify_export(path: str | Path, repeats: int = 5) -> Verification:
     """Runs an export's warm-up through the server's C++ loader, in a process of its own.
 
-    That process has no Python of TensorFlow's or ours, and only the ops that the stock server
-    links: TensorFlow's and tensorflow-text's. Every signature must answer, with one row of each
-    output for each row of the request, and with finite scores.
+    That process runs on the CPU. It has no Python of TensorFlow's or ours, and only the ops that
+    the stock server links: TensorFlow's and tensorflow-text's. Every signature must answer, with
+    one row of each output for each row of the request, and with finite scores.
+
+    It warns if the export's batching file lets one malformed request stop the server.
 
     Args:
         path: A version's folder, or the folder of versions, for the newest.
@@ -59,8 +68,9 @@ def verify_export(path: str | Path, repeats: int = 5) -> Verification:
     folder, _ = open_export(path)
     signatures, ops = read_signatures(folder), sorted(reachable_ops(folder))
     requests = _requests(folder, signatures)
+    _check_batching(folder)
     runs = [(signatures[n].feeds(x), list(signatures[n].outputs.values())) for n, x in requests]
-    result = _replay(folder, ops, runs * (1 + repeats))
+    result = _run_elsewhere(folder, ops, runs * (1 + repeats))
     first, later, outputs = dict[str, float](), dict[str, float](), dict[str, Outputs]()
     for at, request in enumerate(requests):
         (arrays, seconds), *again = result["runs"][at :: len(requests)]
@@ -77,18 +87,31 @@ def _requests(folder: Path, signatures: dict[str, Signature]) -> list[Request]:
     requests = read_warm_up(folder)
     if odd := sorted({request.signature for request in requests} ^ signatures.keys()):
         raise InputError(f"The export at {folder} has {odd} in its graph or warm-up, not in both.")
-    if not (folder / BATCHING).is_file():
-        raise InputError(f"The export at {folder} has no {BATCHING}. Export the model again.")
     return requests
 
 
-def _replay(folder: Path, ops: list[str], runs: list[Any]) -> dict[str, Any]:
+def _check_batching(folder: Path) -> None:
+    if not (folder / BATCHING).is_file():
+        raise InputError(f"The export at {folder} has no {BATCHING}. Export the model again.")
+    if _PADDING_ON.search((folder / BATCHING).read_bytes()):
+        warnings.warn(
+            f"Set `pad_variable_length_inputs: false` in {folder / BATCHING}, and restart the "
+            "server. While it is true, a request with one pair of brackets too many aborts TF "
+            "Serving's process once it is batched with another. With it off, clients that send "
+            "ids or features must pad them to one agreed width.",
+            stacklevel=3,
+        )
+
+
+def _run_elsewhere(folder: Path, ops: list[str], runs: list[Any]) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as name:
         job, answer = Path(name, "job"), Path(name, "answer")
         job.write_bytes(pickle.dumps({"folder": str(folder), "ops": ops, "runs": runs}))
-        script = Path(__file__).with_name("replay.py")
-        command = [sys.executable, "-P", str(script), str(job), str(answer)]
-        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True)
+        command = [sys.executable, "-P", session.__file__, str(job), str(answer)]
+        # This process may hold all of a GPU's memory, and only `import tensorflow` is sure to
+        # find that GPU's libraries.
+        no_gpu = {**os.environ, "CUDA_VISIBLE_DEVICES": "-1"}
+        done = subprocess.run(command, env=no_gpu, stdin=subprocess.DEVNULL, capture_output=True)
         if done.returncode:
             words = cause(done.stderr.decode(errors="replace")[-300:])
             raise ExportError(f"Running the export ended with status {done.returncode}: {words}")
