@@ -20,7 +20,9 @@ def test_the_readme_shows_its_real_answer():
     text, command, answer = re.search(
         r'\$ echo "(.*)" \| keras-transformer (.*)\n(.*)', readme
     ).groups()
-    done = support.python("-m", "keras_transformer", *command.split(), cwd=support.ROOT, input=text)
+    done = support.python(
+        "-m", "keras_transformer_command", *command.split(), cwd=support.ROOT, input=text
+    )
     assert (text, done.stdout) == ("I love you very much", f"{answer}\n")
 
 

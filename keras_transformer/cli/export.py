@@ -16,6 +16,8 @@ _SAMPLING: dict[str, tuple[type, str, str]] = {
     "sample_top_k": (int, "K", "it draws among the K likeliest tokens (default: 10)"),
     "sample_top_p": (float, "P", "it draws among the likeliest tokens that add up to P"),
 }
+_PASSED_ON = ("signatures", "xla", "work_budget")  # To `export`, as they are.
+_ABOUT_MEBIBYTES = 16
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,9 +34,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     saved.add_argument("--n-best", type=int, metavar="N", help="of `n_best` (default: the beam)")
     add_options(saved, _SAMPLING)
-    saved.add_argument("--about", metavar="F", help="a JSON object of facts for the model card")
+    saved.add_argument("--about", metavar="F", help="a JSON object for the card, up to 16 MiB")
     saved.add_argument(
         "--xla", action="store_true", default=None, help="compile the search for single sentences"
+    )
+    saved.add_argument(
+        "--work-budget",
+        type=float,
+        metavar="X",
+        help="a row may ask for X times the work of ordinary text of its size (default: 30)",
     )
     other = parser.add_argument_group("CTranslate2")
     other.add_argument("--quantization", metavar="TYPE", help="such as int8 (default: none)")
@@ -51,14 +59,12 @@ def _saved_model(arguments: argparse.Namespace) -> Path:
     about = None if arguments.about is None else _read_about(arguments.about)
     sampling = {k.removeprefix("sample_"): v for k, v in given(arguments, _SAMPLING).items()}
     model = open_model(arguments.model, needs_text=False)
-    extras = {"signatures": arguments.signatures, "sampling": sampling, "about": about}
-    return library().export(
-        model, arguments.out, **extras, xla=bool(arguments.xla), **decoding_options(arguments)
-    )
+    options = decoding_options(arguments) | given(arguments, _PASSED_ON)
+    return library().export(model, arguments.out, sampling=sampling, about=about, **options)
 
 
 def _ctranslate2(arguments: argparse.Namespace) -> Path:
-    others = given(arguments, [*_SAMPLING, "signatures", "about", "xla"])
+    others = given(arguments, [*_SAMPLING, *_PASSED_ON, "about"])
     for name in decoding_options(arguments) | others:
         raise InputError(f"{flag(name)} is for a SavedModel. CTranslate2 takes options as it runs.")
     model = open_model(arguments.model, needs_text=False)
@@ -66,8 +72,14 @@ def _ctranslate2(arguments: argparse.Namespace) -> Path:
 
 
 def _read_about(name: str) -> dict[str, Any]:
+    with Path(name).expanduser().open("rb") as file:
+        text = file.read(_ABOUT_MEBIBYTES * 2**20)
+        if file.read(1):
+            raise InputError(f"{name} is too long for a model card: over {_ABOUT_MEBIBYTES} MiB.")
     try:
-        about = json.loads(Path(name).expanduser().read_bytes())
+        about = json.loads(text)
+    except RecursionError:
+        raise InputError(f"{name} is nested too deeply for a model card.") from None
     except ValueError as error:
         raise InputError(f"{name} is not JSON in UTF-8: {error}.") from None
     if not isinstance(about, dict):

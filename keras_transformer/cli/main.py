@@ -46,7 +46,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Runs one command, and returns its exit status."""
     arguments = _parser().parse_args(argv)
     try:
-        with tuned_and_quiet(), _one_line_warnings():
+        with tuned_and_quiet(training=arguments.command == "train"), _one_line_warnings():
             _COMMANDS[arguments.command].run(arguments)
     except BrokenPipeError:  # The reader, such as `head`, has what it wanted.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -54,19 +54,18 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     except Exception as error:
-        if (message := _describe(error)) is None:
+        if (message := _describe(error, arguments.command)) is None:
             raise
         print(f"error: {message}", file=sys.stderr)
         return 1
     return 0
 
 
-def _describe(error: Exception) -> str | None:
+def _describe(error: Exception, command: str) -> str | None:
     """One line for what the user can mend; None for what may be our fault."""
     if isinstance(error, MemoryError) or type(error).__name__ == "ResourceExhaustedError":
-        return (
-            "Out of memory. Lower --batch-tokens and raise --accumulation, or use a smaller model."
-        )
+        flags = "--batch-tokens and raise --accumulation" if command == "train" else "--beam-size"
+        return f"Out of memory. Lower {flags}, or use a smaller model."
     if isinstance(error, ModuleNotFoundError) and "tensorflow" in str(error):
         return "This needs TensorFlow. Install it, or train and translate with KERAS_BACKEND=jax."
     if isinstance(error, OSError) and error.strerror:

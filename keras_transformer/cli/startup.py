@@ -13,8 +13,10 @@ _DEFAULTS = {
     "TF_CPP_MIN_LOG_LEVEL": "2",  # Errors still show.
     "TF_CPU_ALLOCATOR_USE_BFC": "1",  # Reuses buffers, in place of faulting in fresh pages.
     "TF_ENABLE_ONEDNN_OPTS": "1",
-    "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "16384",  # It compiles code for each shape of a batch.
 }
+# oneDNN compiles code for each shape of a batch, and every epoch has the same shapes. Each entry
+# takes some 300 kB, so other commands, whose input may never end, keep the default of 1,024.
+_FOR_TRAINING = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "16384"}
 # Training and search keep two cores busy with a batch's halves. Sharing out each op as well only
 # makes the threads wait for each other.
 _ON_TWO_CORES = {"TF_NUM_INTRAOP_THREADS": "1"}
@@ -44,14 +46,23 @@ def library() -> Any:
     return api
 
 
-def tuned_and_quiet() -> contextlib.AbstractContextManager[None]:
-    """The user's own settings stand. With `TF_CPP_MIN_LOG_LEVEL` set, nothing is filtered."""
-    if "keras" in sys.modules:  # Too late for both.
-        return contextlib.nullcontext()
-    quiet = "TF_CPP_MIN_LOG_LEVEL" not in os.environ
-    for name, value in (_DEFAULTS | (_ON_TWO_CORES if _cores() <= 2 else {})).items():
-        os.environ.setdefault(name, value)
-    return _filtered_stderr() if quiet else contextlib.nullcontext()
+@contextlib.contextmanager
+def tuned_and_quiet(training: bool = False) -> Iterator[None]:
+    """The user's own settings stand. With `TF_CPP_MIN_LOG_LEVEL` set, nothing is filtered.
+
+    `python -m keras_transformer` gets here with TensorFlow already imported. That is too late for
+    the first lines of chatter and for `TF_ENABLE_ONEDNN_OPTS`, but the rest is read on first use.
+    """
+    defaults = _DEFAULTS | (_ON_TWO_CORES if _cores() <= 2 else {})
+    defaults |= _FOR_TRAINING if training else {}
+    unset = {name: value for name, value in defaults.items() if name not in os.environ}
+    os.environ.update(unset)
+    try:
+        with _filtered_stderr() if "TF_CPP_MIN_LOG_LEVEL" in unset else contextlib.nullcontext():
+            yield
+    finally:
+        for name in unset:
+            del os.environ[name]
 
 
 def _cores() -> int:

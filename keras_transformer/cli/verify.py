@@ -17,6 +17,6 @@ def run(arguments: argparse.Namespace) -> None:
     print(f"Loaded {seen.path} in {seen.load_seconds:.1f} s.")
     print(f"{'signature':<16}{'rows':>5}{'warm-up':>11}{'latency':>13}")
     for name, seconds in seen.seconds.items():
-        rows, first = len(seen.outputs[name]["status"]), seen.first_seconds[name]
+        rows, first = len(next(iter(seen.outputs[name].values()))), seen.first_seconds[name]
         print(f"{name:<16}{rows:>5}{first:>9.1f} s{1000 * seconds:>10.1f} ms")
     print(f"OK: every signature answered, and the stock server links all {len(seen.ops)} ops.")

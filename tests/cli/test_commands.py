@@ -1,5 +1,6 @@
 import io
 import json
+import os
 import subprocess
 import sys
 import sysconfig
@@ -8,8 +9,10 @@ from pathlib import Path
 import pytest
 import sacrebleu
 
+import keras_transformer as kt
 from keras_transformer.cli.main import main
 from tests import support
+from tests.test_formats import unpacked
 from tests.training import runs
 
 
@@ -21,6 +24,8 @@ def folder(translator, tmp_path_factory):
     (folder / "de").write_text("eins zwei drei\nfünf\n", "utf-8")
     (folder / "short").write_text("eins\n")
     (folder / "latin").write_bytes("one\teins\nfive\tfünf\n".encode("cp1252"))
+    (folder / "deep.json").write_text("[" * 100_000)
+    (folder / "long.json").write_text(" " * 2**24 + "{}")
     return folder
 
 
@@ -31,7 +36,7 @@ def run(folder, monkeypatch, capsys, translator):
 
     def run(command, stdin=b""):
         if "model.keras" in command:
-            monkeypatch.setattr("keras_transformer._api.load_model", lambda path: translator)
+            monkeypatch.setattr("keras_transformer.load_model", lambda path: translator)
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin)))
         try:
             status = main(command.split())
@@ -43,14 +48,57 @@ def run(folder, monkeypatch, capsys, translator):
 
 
 @pytest.mark.parametrize(
-    "program",
-    [["-m", "keras_transformer"], [Path(sysconfig.get_path("scripts")) / "keras-transformer"]],
+    ("command", "flag"), [("train", "--batch-tokens"), ("attention", "--head")]
 )
-def test_help_imports_neither_tensorflow_nor_keras(program):
-    done = support.python("-X", "importtime", *program, "train", "--help")
+def test_the_installed_commands_help_imports_no_heavy_library(command, flag):
+    program = Path(sysconfig.get_path("scripts")) / "keras-transformer"
+    done = support.python("-X", "importtime", program, command, "--help")
     imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
-    assert "--batch-tokens" in done.stdout and "argparse" in imported
+    assert flag in done.stdout and f"keras_transformer.cli.{command}" in imported
     assert not imported & {"tensorflow", "keras", "matplotlib"}
+
+
+# TensorFlow reads these settings when its first op starts it, which importing must not do.
+AS_A_MODULE = """
+import os, runpy, sys
+os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
+os.environ.pop("TF_NUM_INTRAOP_THREADS", None)
+import keras_transformer
+from tensorflow.python.eager import context
+print("started early:", context.context()._initialized)
+
+def load_model(path):
+    print(os.environ["TF_NUM_INTRAOP_THREADS"], os.environ["TF_CPU_ALLOCATOR_USE_BFC"])
+    os.write(2, b"I0000 00:00 chatter\\n")
+    raise keras_transformer.InputError("No model.")
+
+keras_transformer.load_model, sys.argv[1:] = load_model, ["translate", "."]
+try:
+    runpy.run_module("keras_transformer", run_name="__main__")
+except SystemExit as exit:
+    print(exit.code)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.tensorflow
+@pytest.mark.skipif(sys.platform != "linux", reason="sets its cores")
+def test_run_as_a_module_it_is_tuned_and_quiet_before_tensorflow_starts(tmp_path):
+    done = support.python("-c", AS_A_MODULE, cwd=tmp_path)
+    assert done.stdout.splitlines() == ["started early: False", "1 1", "1"]
+    assert done.stderr.endswith("error: No model.\n") and "chatter" not in done.stderr
+
+
+@pytest.mark.parametrize(("command", "size"), [("train --out r", "16384"), ("verify .", None)])
+def test_only_training_enlarges_onednns_cache_and_no_setting_outlives_the_command(
+    run, monkeypatch, command, size
+):
+    name, seen = "ONEDNN_PRIMITIVE_CACHE_CAPACITY", []
+    monkeypatch.delenv(name, raising=False)
+    module = f"keras_transformer.cli.{command.split()[0]}"
+    monkeypatch.setattr(f"{module}.run", lambda _: seen.append(os.environ.get(name)))
+    before = dict(os.environ)
+    assert (run(command)[0], seen, dict(os.environ)) == (0, [size], before)
 
 
 def test_n_lines_in_give_n_lines_out_and_a_long_one_is_reported(run):
@@ -97,6 +145,10 @@ def test_evaluate_agrees_with_sacrebleu(run):
         ("export . --out m --quantization int8", "needs --format ctranslate2"),
         ("export . --out m --format ctranslate2 --beam-size 2", "--beam-size is for a SavedModel"),
         ("export . --out m --about en", "en is not JSON"),
+        ("export . --out m --about deep.json", "deep.json is nested too deeply"),
+        ("export . --out m --about long.json", "over 16 MiB"),
+        ("export . --out m --about none.json", "none.json: No such file"),
+        ("export . --out m --format ctranslate2 --work-budget 9", "--work-budget is for a Saved"),
         ("export . --out m --sample-top-p 2", "`top_p` must be"),
         ("verify .", "no export at ."),
     ],
@@ -107,19 +159,41 @@ def test_a_mistake_gets_one_line_and_a_failing_status(run, command, words):
     assert err.startswith("error: ") and err.count("\n") == 1 and words in err
 
 
+def test_the_exports_flags_reach_the_function(run, monkeypatch, translator):
+    calls = []
+    monkeypatch.setattr(kt, "export", lambda *given, **named: calls.append((given, named)))
+    run("export model.keras --out m --work-budget 90 --xla --sample-top-k 3 --n-best 2")
+    named = {"work_budget": 90, "xla": True, "sampling": {"top_k": 3}, "n_best": 2, "about": None}
+    assert calls == [((translator, "m"), named)]
+
+
+def test_attention_draws_what_it_is_asked_for(run, tmp_path):
+    picture = tmp_path / "new" / "map.svg"
+    command = f"attention model.keras one --target vier --out {picture}"
+    assert run(f"{command} --kind decoder --layer 0 --head -1")[:2] == (0, "vier\n")
+    drawn = picture.read_text()
+    assert "Decoder self-attention, layer 0" in drawn
+    assert ("head 0" in drawn, "head 1" in drawn) == (False, True)
+
+
+@pytest.mark.slow
 @pytest.mark.tensorflow
-def test_the_whole_road_with_quiet_streaming_from_the_export(run, tmp_path):
+def test_the_whole_road_from_text_to_an_export(run, tmp_path):
     train = " ".join(map(str, runs.command(tmp_path, "--out", tmp_path / "run", "--steps", 3)[2:]))
     assert "Finished at step 3" in run(train)[1]
     (tmp_path / "about.json").write_text('{"credit": "José"}', "utf-8-sig")
-    export = f"export --signatures serving_default --about {tmp_path}/about.json --out {tmp_path}"
-    assert run(f"{export}/other {tmp_path}/run --beam-size 1")[0] == 0
-    assert "--beam-size was fixed at 1" in run(f"translate {tmp_path}/other --beam-size 2")[2]
-    assert run(f"{export}/m model.keras")[1] == f"Exported to {tmp_path}/m/1\n"
+    flags = f"--signatures serving_default --about {tmp_path}/about.json --beam-size 1"
+    done = run(f"export {tmp_path}/run --out {tmp_path}/m {flags}")
+    assert done[:2] == (0, f"Exported to {tmp_path}/m/1\n")
+    assert "--beam-size was fixed at 1" in run(f"translate {tmp_path}/m --beam-size 2")[2]
     card = json.loads((tmp_path / "m/1/assets.extra/model_card.json").read_bytes())
     assert (card["about"], card["signatures"]) == ({"credit": "José"}, ["serving_default"])
 
-    command = [sys.executable, "-m", "keras_transformer", "translate", tmp_path / "m"]
+
+@pytest.mark.tensorflow
+def test_an_export_answers_each_line_as_it_comes_and_quietly(tmp_path):
+    export = unpacked("format-2", tmp_path) / "export"
+    command = [sys.executable, "-m", "keras_transformer_command", "translate", export]
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     with subprocess.Popen(command, env=support.environment(LC_ALL="C"), **pipes) as process:
         for source, target in [("five", "fünf"), ("one two", "eins zwei")]:
@@ -140,7 +214,7 @@ def test_a_model_is_exported_for_ctranslate2(run, tmp_path):
 
 def test_start_up_noise_is_filtered_but_last_words_are_not():
     code = (
-        "import os, sys; sys.argv[0] = 'keras-transformer'\n"
+        "import os, keras_transformer_command; keras_transformer_command.put_off_the_api()\n"
         "from keras_transformer.cli.startup import _filtered_stderr\n"
         "with _filtered_stderr():\n"
         "    os.write(2, b'I0000 00:00 chatter\\nF0000 00:00 no AVX here\\n'); os._exit(0)"
