@@ -2,10 +2,14 @@
 
 Each row is first answered alone. Then the threads send random batches to every signature that
 reads text. It fails if a request fails, if a row's answer differs from its serial one, or if memory
-is still growing in a run long enough to tell. It reads /proc, so it needs Linux.
+is still growing in a run long enough to tell. It needs Linux.
+
+As in a server, TensorFlow's Python is not loaded. The settings are those that docs/deploying.md
+gives for a server, unless the environment has others.
 """
 
 import argparse
+import ctypes
 import dataclasses
 import os
 import random
@@ -13,15 +17,23 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-import keras_transformer as kt
+from keras_transformer_command import put_off_the_api
+
+if TYPE_CHECKING:
+    from keras_transformer import ExportedModel
 
 Row = dict[str, Any]
 Case = tuple[Row, Row]  # A row's inputs, and its outputs when it is sent alone.
 
+SETTINGS = {
+    "TF_CPU_ALLOCATOR_USE_BFC": "1",
+    "TF_ENABLE_ONEDNN_OPTS": "0",
+    "TF_NUM_INTRAOP_THREADS": "1",
+}
 BAD_TEXTS = ["", " \t ", b"\xff\xfe broken", "a NUL\0inside", "\0", "🙂" * 8]
 HUGE_TEXT = "A dog runs. " * 90_000
 BAD_OPTIONS = {
@@ -34,7 +46,8 @@ BAD_OPTIONS = {
 SIGNATURES = {"serving_default": 6, "n_best": 1, "with_options": 1, "sample": 1, "score": 1}
 BAD_SHARE, HUGE_SHARE = 0.2, 0.01  # of the rows; of the requests
 LARGEST_BATCH = 16
-GROWTH_ALLOWED, MINUTES_TO_JUDGE_MEMORY = 0.05, 3
+GROWTH_ALLOWED, MINUTES_TO_JUDGE_MEMORY = 0.01, 3
+MEGABYTE_ROW = "with a megabyte row"
 
 
 @dataclasses.dataclass
@@ -52,12 +65,12 @@ class Tally:
     differences: list[str] = dataclasses.field(default_factory=list)
 
 
-def send(exported: kt.ExportedModel, signature: str, rows: list[Row]) -> list[Row]:
+def send(exported: "ExportedModel", signature: str, rows: list[Row]) -> list[Row]:
     outputs = exported(signature, **{name: [row[name] for row in rows] for name in rows[0]})
     return [{name: array[at] for name, array in outputs.items()} for at in range(len(rows))]
 
 
-def serial_pool(exported: kt.ExportedModel, signature: str, sentences: list[str]) -> Pool:
+def serial_pool(exported: "ExportedModel", signature: str, sentences: list[str]) -> Pool:
     rng, names = random.Random(0), exported.signatures[signature]
 
     def case(text: str | bytes, **changes: Any) -> Case:
@@ -77,7 +90,7 @@ def same(answer: Row, serial: Row) -> bool:
 
 
 def drive(
-    exported: kt.ExportedModel, pools: dict[str, Pool], tally: Tally, seed: int, end: float
+    exported: "ExportedModel", pools: dict[str, Pool], tally: Tally, seed: int, end: float
 ) -> None:
     rng, weights = random.Random(seed), [SIGNATURES[name] for name in pools]
     while time.monotonic() < end:
@@ -92,11 +105,11 @@ def drive(
         ]
         if huge:
             cases[rng.randrange(size)] = pool.huge
-        check(exported, signature, cases, tally, "with a megabyte row" if huge else signature)
+        check(exported, signature, cases, tally, MEGABYTE_ROW if huge else signature)
 
 
 def check(
-    exported: kt.ExportedModel, signature: str, cases: list[Case], tally: Tally, kind: str
+    exported: "ExportedModel", signature: str, cases: list[Case], tally: Tally, kind: str
 ) -> None:
     start = time.perf_counter()
     try:
@@ -113,42 +126,80 @@ def check(
             )
 
 
-def resident_megabytes() -> float:
-    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 2**20
+class HeapFigures(ctypes.Structure):
+    """glibc's `struct mallinfo2`."""
+
+    _fields_ = (
+        ("before", ctypes.c_size_t * 7),
+        ("in_use", ctypes.c_size_t),
+        ("after", ctypes.c_size_t * 2),
+    )
+
+
+def megabytes() -> tuple[float, float]:
+    """Resident, and live on the heap. A leak or a cache raises both; fragmentation, the first."""
+    pages = int(Path("/proc/self/statm").read_text().split()[1])
+    mallinfo2 = ctypes.CDLL(None).mallinfo2
+    mallinfo2.restype = HeapFigures
+    return pages * os.sysconf("SC_PAGE_SIZE") / 2**20, mallinfo2().in_use / 2**20
 
 
 def soak(
-    exported: kt.ExportedModel, pools: dict[str, Pool], threads: int, seconds: float
-) -> tuple[Tally, list[float]]:
-    tally, memory, end = Tally(), [resident_megabytes()], time.monotonic() + seconds
+    exported: "ExportedModel", pools: dict[str, Pool], threads: int, seconds: float
+) -> tuple[Tally, np.ndarray]:
+    tally, memory, end = Tally(), [megabytes()], time.monotonic() + seconds
     with ThreadPoolExecutor(threads) as executor:
         drivers = [executor.submit(drive, exported, pools, tally, n, end) for n in range(threads)]
         while wait(drivers, timeout=seconds / 120).not_done:
-            memory.append(resident_megabytes())
+            memory.append(megabytes())
     for driver in drivers:
         driver.result()
-    return tally, memory
+    return tally, np.array(memory)
 
 
-def report(tally: Tally, memory: list[float], minutes: float) -> bool:
-    """Prints the figures, and says whether all was well."""
+def report_answers(tally: Tally) -> bool:
+    """Prints the counts and the latencies, and says whether every answer was right."""
     failed, differed = len(tally.failures), len(tally.differences)
     sent = f"{len(tally.sizes):,} requests of {sum(tally.sizes):,} rows"
     print(f"{sent}: {failed} failed, {differed} differed")
     for problem in tally.failures[:5] + tally.differences[:5]:
         print(problem)
+    huge = tally.seconds.get(MEGABYTE_ROW, [])
+    signatures = {f"  {name}": tally.seconds.get(name, []) for name in SIGNATURES}
+    ordinary = [x for seconds in signatures.values() for x in seconds]
+    kinds = {"all": ordinary + huge, MEGABYTE_ROW: huge, "ordinary": ordinary, **signatures}
     print(f"{'latency':<22}{'requests':>9}{'p50, ms':>9}{'p99, ms':>9}")
-    everything = [x for seconds in tally.seconds.values() for x in seconds]
-    for kind, seconds in {"all": everything or [0], **dict(sorted(tally.seconds.items()))}.items():
-        p50, p99 = 1000 * np.percentile(seconds, [50, 99])
-        print(f"{kind:<22}{len(seconds):>9,}{p50:>9.0f}{p99:>9.0f}")
-    thirds = [np.median(part) for part in np.array_split(memory, 3)]
-    medians = ", ".join(f"{median:.0f}" for median in thirds)
-    print(f"Resident MB: {memory[0]:.0f} before; by thirds {medians}; at most {max(memory):.0f}")
-    grows = minutes >= MINUTES_TO_JUDGE_MEMORY and thirds[2] > thirds[1] * (1 + GROWTH_ALLOWED)
-    if grows:
-        print("Memory was still growing.")
-    return not (failed or differed or grows)
+    for kind, seconds in kinds.items():
+        if seconds:
+            p50, p99 = 1000 * np.percentile(seconds, [50, 99])
+            print(f"{kind:<22}{len(seconds):>9,}{p50:>9.0f}{p99:>9.0f}")
+    return not (failed or differed)
+
+
+def report_memory(memory: np.ndarray, minutes: float) -> bool:
+    """Prints each tenth's median of `[samples, 2]`, and says whether memory stopped growing."""
+    tenths = [np.median(part, axis=0) for part in np.array_split(memory, 10) if len(part)]
+    print(f"{'MB, by tenths':<14}{'before':>7}")
+    for at, name in enumerate(["resident", "live heap"]):
+        print(f"{name:<14}", *(f"{sample[at]:6.0f}" for sample in (memory[0], *tenths)))
+    if minutes < MINUTES_TO_JUDGE_MEMORY:
+        print(f"It takes {MINUTES_TO_JUDGE_MEMORY} minutes to tell whether memory levels off.")
+        return True
+    _, middle, last = (np.median(part) for part in np.array_split(memory[:, 0], 3))
+    level = last <= middle * (1 + GROWTH_ALLOWED)
+    print(
+        f"Memory {'levelled off' if level else 'was STILL GROWING'}: {last - middle:+.0f} MB "
+        f"from the second third to the last, and at most {memory[:, 0].max():.0f} MB."
+    )
+    return level
+
+
+def load(path: str) -> "ExportedModel":
+    print("Settings:", *(f"{k}={os.environ.setdefault(k, v)}" for k, v in SETTINGS.items()))
+    put_off_the_api()
+    from keras_transformer.serving.runtime.exported import ExportedModel
+
+    return ExportedModel(path)
 
 
 def main() -> None:
@@ -162,14 +213,12 @@ def main() -> None:
     parser.add_argument("--count", type=int, default=100, help="how many of the sentences to use")
     arguments = parser.parse_args()
     lines = arguments.sentences.read_text("utf-8-sig").splitlines()[: arguments.count]
-    sentences, exported = (
-        [line.split("\t")[0] for line in lines],
-        kt.ExportedModel(arguments.export),
-    )
+    sentences, exported = [line.split("\t")[0] for line in lines], load(arguments.export)
     offered = [name for name in SIGNATURES if name in exported.signatures]
     pools = {name: serial_pool(exported, name, sentences) for name in offered}
     tally, memory = soak(exported, pools, arguments.threads, 60 * arguments.minutes)
-    sys.exit(0 if report(tally, memory, arguments.minutes) else 1)
+    right, level = report_answers(tally), report_memory(memory, arguments.minutes)
+    sys.exit(0 if right and level else 1)
 
 
 if __name__ == "__main__":

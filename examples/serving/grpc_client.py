@@ -1,23 +1,29 @@
 """Translates standard input through TF Serving's gRPC API. It needs `tensorflow-serving-api`."""
 
+import argparse
 import functools
+from typing import Any
 
 import grpc
 import tensorflow as tf
-from client import Answers, ServerError, main
+from client import Columns, ServerError, main
 from tensorflow_serving.apis.predict_pb2 import PredictRequest
 from tensorflow_serving.apis.prediction_service_pb2_grpc import PredictionServiceStub
 
 
-def translate(texts: list[str], model: str, server: str, timeout: float) -> Answers:
-    request = PredictRequest(model_spec={"name": model, "signature_name": "serving_default"})
-    request.inputs["text"].CopyFrom(tf.make_tensor_proto(texts, tf.string))
+def predict(signature: str, inputs: Columns, flags: argparse.Namespace) -> Columns:
+    request = PredictRequest(model_spec={"name": flags.model, "signature_name": signature})
+    for name, column in inputs.items():
+        request.inputs[name].CopyFrom(tf.make_tensor_proto(column))  # Strings, or int32.
     try:
-        outputs = _service(server).Predict(request, timeout=timeout).outputs
+        outputs = _service(flags.server).Predict(request, timeout=flags.timeout).outputs
     except grpc.RpcError as error:
         raise ServerError(f"{error.code().name}: {error.details()}") from None
-    answers, statuses = (tf.make_ndarray(outputs[name]).tolist() for name in ("text", "status"))
-    return [(text.decode(), status) for text, status in zip(answers, statuses, strict=True)]
+    return {name: _column(tensor) for name, tensor in outputs.items()}
+
+
+def _column(tensor: Any) -> list[Any]:
+    return [x.decode() if isinstance(x, bytes) else x for x in tf.make_ndarray(tensor).tolist()]
 
 
 @functools.cache
@@ -28,4 +34,4 @@ def _service(server: str) -> PredictionServiceStub:
 
 
 if __name__ == "__main__":
-    main(translate, port=8500)
+    main(predict, port=8500)

@@ -1,5 +1,6 @@
 """The example clients, against stand-ins on the loopback, and against the server if it is here."""
 
+import functools
 import http.server
 import io
 import json
@@ -22,17 +23,20 @@ KIT = support.ROOT / "examples" / "serving"
 
 
 class StandIn:
-    """Answers in capitals as model "m", and not in time as "slow"."""
+    """Answers as model "m", with capitals or the ids reversed, and not in time as "slow"."""
 
     def __init__(self):
-        self.batches, self.released = [], threading.Event()
+        self.requests, self.released = [], threading.Event()
 
-    def predict(self, model, texts):
+    def predict(self, model, signature, inputs):
         if model == "slow":
             self.released.wait(30)
         if model != "m":
             return None
-        self.batches.append(texts)
+        self.requests.append((signature, inputs))
+        if signature == "tokens":
+            return {"tokens": [x[::-1] for x in inputs["source"]], "status": [0, 99]}
+        texts = inputs["text"]
         return {"text": [x.upper() for x in texts], "status": [2 * (x == "long") for x in texts]}
 
 
@@ -42,7 +46,8 @@ def rest_server(stand_in):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             model = self.path.removeprefix("/v1/models/").removesuffix(":predict")
             answer = {"error": "Servable not found"}
-            if found := stand_in.predict(model, body["instances"]):
+            inputs = {name: [x[name] for x in body["instances"]] for name in body["instances"][0]}
+            if found := stand_in.predict(model, body["signature_name"], inputs):
                 rows = zip(*found.values(), strict=True)
                 answer = {"predictions": [dict(zip(found, row, strict=True)) for row in rows]}
             if model != "slow":
@@ -63,8 +68,16 @@ def grpc_server(stand_in):
 
     class Servicer(service.PredictionServiceServicer):
         def Predict(self, request, context):
-            texts = [text.decode() for text in request.inputs["text"].string_val]
-            if not (found := stand_in.predict(request.model_spec.name, texts)):
+            assert {tf.as_dtype(tensor.dtype) for tensor in request.inputs.values()} <= {
+                tf.string,
+                tf.int32,
+            }
+            inputs = {
+                name: [text.decode() for text in x.string_val] or tf.make_ndarray(x).tolist()
+                for name, x in request.inputs.items()
+            }
+            asked = request.model_spec
+            if not (found := stand_in.predict(asked.name, asked.signature_name, inputs)):
                 context.abort(grpc.StatusCode.NOT_FOUND, "Servable not found")
             outputs = {name: tf.make_tensor_proto(column) for name, column in found.items()}
             return predict_pb2.PredictResponse(outputs=outputs)
@@ -94,21 +107,34 @@ def client(monkeypatch, capsys):
     return run
 
 
-@pytest.mark.parametrize(("kind", "start"), [("rest", rest_server), ("grpc", grpc_server)])
-def test_a_client_batches_times_out_and_shows_errors(client, kind, start):
-    stand_in = StandIn()
+@pytest.fixture(params=[("rest", rest_server), ("grpc", grpc_server)], ids=["rest", "grpc"])
+def served(request, client):
+    """A client of a stand-in, and the requests that reach it."""
+    (kind, start), stand_in = request.param, StandIn()
     port, stop = start(stand_in)
-    try:
-        lines = "\ufeffa\r\n\nlong\nü".encode()
-        error, out, err = client(kind, port, "m", "--batch-size", "2", lines=lines)
-        assert (error, out) == (None, "A\n\nLONG\nÜ\n") and "line 3: it was too long" in err
-        assert stand_in.batches == [["a", ""], ["long", "ü"]]
-        assert client(kind, port, "other")[0].endswith(": Servable not found")
-        late = client(kind, port, "slow", "--timeout", "0.2")[0]
-        assert "timed out" in late or "DEADLINE_EXCEEDED" in late
-    finally:
-        stand_in.released.set()
-        stop()
+    yield functools.partial(client, kind, port), stand_in.requests
+    stand_in.released.set()
+    stop()
+
+
+def test_a_client_batches_times_out_and_shows_errors(served):
+    client, requests = served
+    error, out, err = client("m", "--batch-size", "2", lines="\ufeffa\r\n\nlong\nü".encode())
+    assert (error, out) == (None, "A\n\nLONG\nÜ\n") and "line 3: it was too long" in err
+    assert requests == [("serving_default", {"text": x}) for x in (["a", ""], ["long", "ü"])]
+    assert client("other")[0].endswith(": Servable not found")
+    late = client("slow", "--timeout", "0.2")[0]
+    assert "timed out" in late or "DEADLINE_EXCEEDED" in late
+
+
+def test_a_client_pads_ids_to_the_agreed_width_and_sends_no_empty_request(served):
+    client, requests = served
+    assert client("m", lines=b"") == (None, "", "")
+    assert "at most 2 token ids" in client("m", "--width", "2", lines=b"5 6 3\n")[0]
+    assert "token ids" in client("m", "--width", "2", lines=b"dog\n")[0]
+    error, out, err = client("m", "--width", "4", "--pad-id", "1", lines=b"5 6 3\n0 3\n")
+    assert (error, out, err) == (None, "3 6 5\n3 0\n", "warning: line 2: it has the status 99\n")
+    assert requests == [("tokens", {"source": [[5, 6, 3, 1], [0, 3, 1, 1]], "length": [3, 2]})]
 
 
 def free_ports(count):
