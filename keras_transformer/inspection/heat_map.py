@@ -18,6 +18,8 @@ from keras_transformer.paths import local_path, replacing
 _MOST_LABELS = 64  # On a longer axis only every n-th position has one, and the panel stops growing.
 _LONGEST_LABEL = 32
 _FONT_SIZE = 9
+_BUNDLED = "DejaVu Sans"
+_PLACEHOLDERS = "lastresort"  # Such a font has a box for every character.
 # In inches:
 _CELL, _LETTER, _GAP, _SMALLEST_PANEL, _ROW_WIDTH = 0.2, 0.085, 0.45, 1.2, 14
 
@@ -87,8 +89,7 @@ def _label(axis: Axis, pieces: Sequence[str], rotation: int) -> None:
         drawn.set(fontfamily=label.families, fontsize=_FONT_SIZE, rotation=rotation)
 
 
-_BUNDLED = "DejaVu Sans"
-_PLACEHOLDERS = "lastresort"  # Such a font has a box for every character.
+# Fonts: matplotlib draws a box, and warns, for a character that its own font lacks.
 
 
 class Label(NamedTuple):

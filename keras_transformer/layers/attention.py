@@ -1,29 +1,49 @@
-"""Multi-head attention."""
+"""Multi-head attention, over a whole sequence or for one position over cached keys and values.
 
+Throughout, heads are `[batch, heads, time, dim]`. A *group* is the heads that share their keys.
+"""
+
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
 from keras import ops
 
-from keras_transformer.backend import kernels
+from keras_transformer.backend import kernels, loops
 from keras_transformer.backend.tensors import Shape, Tensor
 from keras_transformer.errors import InputError, check_positive, check_rates
 from keras_transformer.layers import masks
-from keras_transformer.layers.base import (
-    Dropout,
-    apply_dense,
-    built_dense,
-    inherited,
-    register,
-    sequence_width,
-)
-from keras_transformer.layers.cached_attention import start_cross_attention, start_self_attention
+from keras_transformer.layers.base import BaseLayer, Dropout, as_rows, register, sequence_width
 from keras_transformer.layers.positions import positions_of, rotate
+from keras_transformer.layers.projection import Projection, side_by_side
 from keras_transformer.layers.protocol import Decoding, LayerStep, NotCacheable
 
 
+def attend(
+    queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor, dropout: Any = None
+) -> tuple[Tensor, Tensor]:
+    """softmax(QK^T + bias) V, and those weights. Q or K comes scaled; `bias` holds the mask."""
+    scores = _product(queries, keys, transposed=True)
+    scores = ops.cast(scores, keras.backend.result_type(scores.dtype, "float32"))
+    if bias is not None:
+        scores += ops.cast(bias, scores.dtype)
+    weights = ops.cast(kernels.softmax(scores), values.dtype)
+    return _product(dropout(weights) if dropout else weights, values, transposed=False), weights
+
+
+def _product(per_head: Tensor, per_group: Tensor, transposed: bool) -> Tensor:
+    """A matrix product in which the heads of a group share its operand, without copying it."""
+    heads, groups = per_head.shape[-3], per_group.shape[-3]
+    if heads == groups:
+        return kernels.small_matmul(per_head, per_group, transposed)
+    batch, _, time, dim = ops.shape(per_head)
+    stacked = ops.reshape(per_head, (batch, groups, heads // groups * time, dim))
+    product = kernels.small_matmul(stacked, per_group, transposed)
+    return ops.reshape(product, (batch, heads, time, ops.shape(product)[3]))
+
+
 @register
-class MultiHeadAttention(keras.Layer):
+class MultiHeadAttention(BaseLayer):
     """softmax(QK^T / sqrt(key_dim) + mask) V for each head, concatenated and projected.
 
     Args:
@@ -84,8 +104,7 @@ class MultiHeadAttention(keras.Layer):
         self.rotary_base = rotary_base
         self.scale = scale
         self.fused = fused
-        self.dropout = Dropout(dropout, **inherited(self, "dropout"))
-        self.supports_masking = True
+        self.dropout = Dropout(dropout, **self._child("dropout"))
 
     def build(self, query_shape: Shape, value_shape: Shape, key_shape: Shape | None = None) -> None:
         width = sequence_width("query", query_shape)
@@ -95,10 +114,11 @@ class MultiHeadAttention(keras.Layer):
         self._key_dim = self._head_width(width)
         self._value_dim = self.value_dim or self._key_dim
         self._groups = self.num_key_value_heads or self.num_heads
+        self._by_group = (self._groups, self.num_heads // self._groups)
         self._scale = self._key_dim**-0.5 if self.scale is None else self.scale
 
-        def dense(name: str, inputs: int, units: int) -> keras.layers.Dense:
-            return built_dense(self, name, inputs, units, use_bias=self.use_bias)
+        def dense(name: str, inputs: int, units: int) -> Projection:
+            return Projection.between(inputs, units, use_bias=self.use_bias, **self._child(name))
 
         self.query_dense = dense("query", width, self.num_heads * self._key_dim)
         self.key_dense = dense("key", key_width, self._groups * self._key_dim)
@@ -138,73 +158,31 @@ class MultiHeadAttention(keras.Layer):
         visible = masks.visible_keys(attention_mask, value_mask, key_mask)
         if use_causal_mask:
             visible = masks.causal(visible, query_positions, key_positions)
-        queries = self._queries(query, query_positions)
+        bias = masks.total_bias(visible, attention_bias)
+        queries = self._rotate(_split(self.query_dense, query, self.num_heads), query_positions)
         keys, values = self._keys_and_values(key, value, key_positions)
+        drops = training and self.dropout.rate > 0
+        fusible = not drops and not return_attention_scores and self._key_dim == self._value_dim
+        if self.fused and fusible:
+            mixed = self._fused(queries, keys, values, bias)
+        else:
+            dropout = (lambda weights: self.dropout(weights, training=True)) if drops else None
+            mixed, weights = attend(queries * self._scale, keys, values, bias, dropout)
+        outputs = self._join(masks.zero_if_blind(mixed, visible))
         if return_attention_scores:
-            weights = _zero_if_blind(self._weights(queries, keys, visible, attention_bias), visible)
-            return self._join(self._mix(self.dropout(weights, training=training), values)), weights
-        return self._attend(queries, keys, values, visible, attention_bias, training)
+            return outputs, masks.zero_if_blind(weights, visible)
+        return outputs
 
-    # Below, heads are always `[batch, heads, time, dim]`.
-
-    def _queries(self, query: Tensor, positions: Tensor) -> Tensor:
-        return self._rotate(_project(self.query_dense, query, self.num_heads), positions)
-
-    def _keys_and_values(
-        self, key: Tensor, value: Tensor, positions: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        keys = self._rotate(_project(self.key_dense, key, self._groups), positions)
-        return keys, _project(self.value_dense, value, self._groups)
+    def _keys_and_values(self, key: Tensor, value: Tensor, positions: Tensor) -> Sequence[Tensor]:
+        keys = self._rotate(_split(self.key_dense, key, self._groups), positions)
+        return keys, _split(self.value_dense, value, self._groups)
 
     def _rotate(self, heads: Tensor, positions: Tensor) -> Tensor:
         return rotate(heads, positions, self.rotary_base) if self.rotary_base else heads
 
-    def _attend(
-        self,
-        queries: Tensor,
-        keys: Tensor,
-        values: Tensor,
-        visible: Tensor,
-        bias: Tensor,
-        training: bool | None = False,
-    ) -> Tensor:
-        drops = training and self.dropout.rate > 0
-        tuned = kernels.tuned_form("masked_attention", queries)
-        if self.fused and not drops and self._key_dim == self._value_dim:
-            mixed = self._fused_mix(queries, keys, values, masks.total_bias(visible, bias))
-        elif tuned and bias is None and not drops and self._groups == self.num_heads:
-            return self._join(tuned(queries, keys, values, visible, self._scale))
-        else:
-            weights = self._weights(queries, keys, visible, bias)
-            mixed = self._mix(self.dropout(weights, training=True) if drops else weights, values)
-        return self._join(_zero_if_blind(mixed, visible))
-
-    def _weights(self, queries: Tensor, keys: Tensor, visible: Tensor, bias: Tensor) -> Tensor:
-        scores = self._mix(queries * self._scale, ops.swapaxes(keys, 2, 3))
-        return self._softmax(scores, masks.total_bias(visible, bias))
-
-    def _softmax(self, scores: Tensor, bias: Tensor) -> Tensor:
-        scores = ops.cast(scores, keras.backend.result_type(scores.dtype, "float32"))
-        if bias is not None:
-            scores += ops.cast(bias, scores.dtype)
-        # Over a single key, Keras's softmax would warn of a likely mistake.
-        weights = ops.exp(scores - scores) if scores.shape[-1] == 1 else kernels.softmax(scores)
-        return ops.cast(weights, self.compute_dtype)
-
-    def _mix(self, per_head: Tensor, per_group: Tensor) -> Tensor:
-        """A matrix product in which the heads of a group share its operand, without copying it."""
-        if self._groups == self.num_heads:
-            return ops.matmul(per_head, per_group)
-        batch, heads, time, dim = ops.shape(per_head)
-        stacked = ops.reshape(per_head, (batch, self._groups, heads // self._groups * time, dim))
-        product = ops.matmul(stacked, per_group)
-        return ops.reshape(product, (batch, heads, time, ops.shape(product)[3]))
-
-    def _fused_mix(self, queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor) -> Tensor:
-        if self._groups != self.num_heads:
-            keys, values = (
-                ops.repeat(x, self.num_heads // self._groups, 1) for x in (keys, values)
-            )
+    def _fused(self, queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor) -> Tensor:
+        if (repeats := self.num_heads // self._groups) > 1:
+            keys, values = ops.repeat(keys, repeats, 1), ops.repeat(values, repeats, 1)
         if bias is not None:  # The kernels take it whole and in the compute dtype.
             bias = ops.maximum(bias, -3e4) if self.compute_dtype == "float16" else bias
             whole = (*ops.shape(queries)[:3], ops.shape(keys)[2])
@@ -215,10 +193,13 @@ class MultiHeadAttention(keras.Layer):
 
     def _join(self, heads: Tensor) -> Tensor:
         batch, _, time, _ = ops.shape(heads)
-        joined = kernels.join_heads(heads, self.num_heads * self._value_dim)
-        return ops.reshape(
-            apply_dense(self.output_dense, joined), (batch, time, self.output_dense.units)
-        )
+        rows = ops.reshape(ops.swapaxes(heads, 1, 2), (-1, self.num_heads * self._value_dim))
+        outputs = self.output_dense.as_function()(rows)
+        return ops.reshape(outputs, (batch, time, self.output_dense.units))
+
+    # Cached decoding. Whatever stays the same from step to step is worked out before the first,
+    # and a step has only shapes that need no arithmetic. It takes `[rows, 1, width]`, or just
+    # `[rows, width]` from a block. With one position, the heads of a group act as its queries.
 
     def start_decoding(
         self,
@@ -244,11 +225,90 @@ class MultiHeadAttention(keras.Layer):
         if attention_mask is not None and (over_target or decoding.is_pending(attention_mask)):
             raise NotCacheable("its `attention_mask` depends on the target's positions")
         if over_target:
-            return start_self_attention(self, decoding, one_input=query is value is key)
+            return self._start_over_target(decoding, one_input=query is value is key)
         if decoding.is_pending(attention_bias):
             raise NotCacheable("its `attention_bias` over the source depends on the target")
         visible = masks.visible_keys(attention_mask, value_mask, key_mask)
-        return start_cross_attention(self, decoding, key, value, visible, attention_bias)
+        return self._start_over_source(decoding, key, value, visible, attention_bias), ()
+
+    def _start_over_target(self, decoding: Decoding, one_input: bool) -> tuple[LayerStep, Any]:
+        """Each step adds its key and value to the cache, and attends to all that is there."""
+        project, finish = self._step_projections(one_input), self._step_output()
+        groups, dims = self._groups, (self._key_dim, self._value_dim)
+
+        def step(
+            index: Tensor,
+            cache: Any,
+            query: Tensor,
+            value: Tensor,
+            key: Tensor = None,
+            attention_bias: Tensor = None,
+        ) -> tuple[Tensor, Any]:
+            here = ops.reshape(index, (1,))
+            queries, keys, values = project(query, value if key is None else key, value)
+            queries = self._rotate(ops.reshape(queries, (-1, *self._by_group, dims[0])), here)
+            keys = self._rotate(ops.reshape(keys, (-1, groups, 1, dims[0])), here)
+            new = (keys, ops.reshape(values, (-1, groups, 1, dims[1])))
+            keys, values = (decoding.append(cache[i], new[i], index, axis=2) for i in range(2))
+            fixed = loops.fixed_shapes()  # Then the cache also has slots that are still empty.
+            filled = masks.causal(None, here, decoding.slots(index)) if fixed else None
+            bias = self._grouped(masks.total_bias(filled, attention_bias))
+            return finish(attend(queries, keys, values, bias)[0], query), (keys, values)
+
+        shapes = [(groups, None, dim) for dim in dims]
+        return step, tuple(decoding.empty_history(shape, self.compute_dtype) for shape in shapes)
+
+    def _start_over_source(
+        self, decoding: Decoding, key: Tensor, value: Tensor, visible: Tensor, bias: Tensor
+    ) -> LayerStep:
+        """A sentence's keys and values are broadcast over its hypotheses, and so never tiled."""
+        project, finish = self.query_dense.as_function(), self._step_output()
+        keys, values = self._keys_and_values(key, value, positions_of(key))
+        sighted = masks.sighted(visible, values.dtype)
+        if sighted is not None and sighted.shape[1] == 1:  # All heads alike: no step need apply it.
+            values, sighted = values * sighted, None
+
+        def per_sentence(term: Tensor) -> Tensor:  # It may have one row for the whole batch.
+            rows = (decoding.batch_size, 1, 1, 1)
+            return None if term is None else self._grouped(term) + ops.zeros(rows, term.dtype)
+
+        terms = map(per_sentence, (masks.total_bias(visible, bias), sighted))
+        memory = (keys * self._scale, values, *terms)
+        held = decoding._per_sentence(*(x if x is None else ops.expand_dims(x, 1) for x in memory))
+
+        def step(index: Tensor, cache: Any, query: Tensor) -> tuple[Tensor, Any]:
+            keys, values, bias, sighted = held()
+            shape = (-1, decoding.width, *self._by_group, self._key_dim)
+            queries = ops.reshape(project(as_rows(query)), shape)
+            mixed, _ = attend(self._rotate(queries, ops.reshape(index, (1,))), keys, values, bias)
+            return finish(mixed if sighted is None else mixed * sighted, query), cache
+
+        return step
+
+    def _step_projections(self, one_input: bool) -> Callable[..., Sequence[Tensor]]:
+        """From query, key and value to rows of scaled queries, of keys and of values."""
+        parts = (self.query_dense, self.key_dense, self.value_dense)
+        if one_input and not any(part.quantization_mode for part in parts):
+            together = side_by_side(parts, scales=(self._scale, 1, 1))
+            return lambda query, key, value: together(as_rows(query))
+        q, k, v = (part.as_function() for part in parts)
+        return lambda *x: (q(as_rows(x[0])) * self._scale, k(as_rows(x[1])), v(as_rows(x[2])))
+
+    def _step_output(self) -> Callable[[Tensor, Tensor], Tensor]:
+        """From a step's heads to its output, which gets the rank of its query."""
+        project = self.output_dense.as_function()
+
+        def finish(heads: Tensor, query: Tensor) -> Tensor:
+            outputs = project(ops.reshape(heads, (-1, self.num_heads * self._value_dim)))
+            return outputs if len(query.shape) == 2 else ops.expand_dims(outputs, 1)
+
+        return finish
+
+    def _grouped(self, per_head: Tensor) -> Tensor:
+        """`[batch, heads, 1, keys]` as `[batch, groups, heads of a group, keys]`."""
+        if per_head is None or per_head.shape[1] == 1 or self._groups == self.num_heads:
+            return per_head
+        return ops.reshape(per_head, (ops.shape(per_head)[0], *self._by_group, -1))
 
     def _check_shapes(
         self, query: Tensor, value: Tensor, key: Tensor, mask: Tensor, bias: Tensor, padding: Tensor
@@ -286,20 +346,9 @@ class MultiHeadAttention(keras.Layer):
         shape = (query.shape[0], self.num_heads, query.shape[1], value.shape[1])
         return outputs, keras.KerasTensor(shape, self.compute_dtype)
 
-    def get_config(self) -> dict[str, Any]:
-        names: tuple[str, ...] = ("num_heads", "key_dim", "value_dim", "use_bias", "output_dim")
-        names += ("num_key_value_heads", "rotary_base", "scale", "fused")
-        options = {name: getattr(self, name) for name in names}
-        return {**super().get_config(), **options, "dropout": self.dropout.rate}
 
-
-def _project(dense: keras.layers.Dense, inputs: Tensor, num_heads: int) -> Tensor:
-    projected = apply_dense(dense, ops.reshape(inputs, (-1, inputs.shape[2])))
-    return kernels.split_heads(projected, inputs, num_heads)
-
-
-def _zero_if_blind(per_query: Tensor, visible: Tensor) -> Tensor:
-    """Softmax spreads a query that sees no key over the padding, which must not count."""
-    if visible is None:
-        return per_query
-    return per_query * ops.cast(ops.any(visible, axis=-1, keepdims=True), per_query.dtype)
+def _split(dense: Projection, inputs: Tensor, heads: int) -> Tensor:
+    """Projects `[batch, time, width]`, and splits the result into heads."""
+    batch, time, _ = ops.shape(inputs)
+    rows = dense.as_function()(as_rows(inputs))
+    return ops.swapaxes(ops.reshape(rows, (batch, time, heads, dense.units // heads)), 1, 2)

@@ -1,5 +1,6 @@
-"""What all of our layers share: registration, argument checks and how children are made."""
+"""What all of our layers share: registration, their config, and how their children are made."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -13,9 +14,26 @@ from keras_transformer.errors import InputError
 register = keras.saving.register_keras_serializable("keras_transformer")
 
 
-def inherited(parent: keras.Layer, name: str) -> dict[str, Any]:
-    """Arguments for a child layer, which would otherwise take the global policy and train."""
-    return {"name": name, "dtype": parent.dtype_policy, "trainable": parent.trainable}
+class BaseLayer(keras.Layer):
+    """Passes masks on, and saves each constructor argument that it keeps under the same name."""
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.supports_masking = True
+
+    def _child(self, name: str) -> dict[str, Any]:
+        """Arguments for a child layer, which would otherwise take the global policy and train."""
+        return {"name": name, "dtype": self.dtype_policy, "trainable": self.trainable}
+
+    def get_config(self) -> dict[str, Any]:
+        config = super().get_config()
+        kinds = [kind for kind in type(self).__mro__ if issubclass(kind, BaseLayer)]
+        for kind in kinds:
+            for name in inspect.signature(kind.__init__).parameters:
+                if name not in (*config, "args", "kwargs") and hasattr(self, name):
+                    value = getattr(self, name)
+                    config[name] = value.rate if isinstance(value, Dropout) else value
+        return config
 
 
 class Dropout(keras.layers.Dropout):
@@ -26,23 +44,14 @@ class Dropout(keras.layers.Dropout):
         return kernels.dropout(inputs, self.rate, self.seed_generator) if drops else inputs
 
 
-def built_dense(parent: keras.Layer, name: str, inputs: int, units: int, **options: Any) -> Any:
-    dense = keras.layers.Dense(units, **options, **inherited(parent, name))
-    dense.build((None, inputs))
-    return dense
-
-
-def apply_dense(dense: keras.layers.Dense, rows: Tensor) -> Tensor:
-    """`dense(rows)`, through the seam for fast paths where the layer is only its weights."""
-    plain = dense.dtype_policy.name == "float32" and dense.activity_regularizer is None
-    if plain and kernels.is_tuned():
-        return kernels.affine(rows, dense.kernel, dense.bias)
-    return dense(rows)
+def as_rows(inputs: Tensor) -> Tensor:
+    """`[..., width]` as `[positions, width]`, on which a matrix product is a plain 2-D one."""
+    return inputs if len(inputs.shape) == 2 else ops.reshape(inputs, (-1, inputs.shape[-1]))
 
 
 def per_position(function: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
-    """Applies `function` to `[positions, width]`, so that its matrix products are plain 2-D."""
-    outputs = function(ops.reshape(inputs, (-1, inputs.shape[-1])))
+    """Applies a function of rows to `[..., width]`."""
+    outputs = function(as_rows(inputs))
     known = inputs.shape[1:-1]  # With these, no shape needs to be worked out as the graph runs.
     leading = (-1, *known) if all(known) and len(inputs.shape) > 1 else ops.shape(inputs)[:-1]
     return ops.reshape(outputs, (*leading, outputs.shape[-1]))

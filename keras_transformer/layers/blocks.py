@@ -1,6 +1,5 @@
 """The encoder's and the decoder's layer, as in the paper's Figure 1."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,11 +9,7 @@ from keras import ops
 from keras_transformer.backend.tensors import Shape, Tensor
 from keras_transformer.errors import InputError, check_choice, check_positive, check_rates
 from keras_transformer.layers.attention import MultiHeadAttention
-from keras_transformer.layers.base import (
-    inherited,
-    register,
-    sequence_width,
-)
+from keras_transformer.layers.base import BaseLayer, as_rows, register, sequence_width
 from keras_transformer.layers.feed_forward import (
     Activation,
     FeedForward,
@@ -24,10 +19,10 @@ from keras_transformer.layers.feed_forward import (
 from keras_transformer.layers.protocol import Decoding, LayerStep, NotCacheable
 from keras_transformer.layers.residual import NORMALIZATIONS, Residual, make_normalization
 
-Attend = Callable[..., Tensor]
+Sublayer = Callable[..., Tensor]
 
 
-class _Block(keras.Layer):
+class _Block(BaseLayer):
     """Holds the options, and makes the parts that they belong to."""
 
     def __init__(
@@ -92,7 +87,6 @@ class _Block(keras.Layer):
         self.rotary_base = rotary_base
         self.fused_attention = fused_attention
         self.use_bias = use_bias
-        self.supports_masking = True
         resolve_activation(self.activation)
 
     def build(self, inputs_shape: Shape) -> None:
@@ -105,7 +99,7 @@ class _Block(keras.Layer):
             self.activation,
             self.activation_dropout,
             use_bias=self.use_bias,
-            **inherited(self, "feed_forward"),
+            **self._child("feed_forward"),
         )
         self.feed_forward.build(shape)
         self.feed_forward_residual = self._residual("feed_forward_residual")
@@ -123,51 +117,71 @@ class _Block(keras.Layer):
             rotary_base=rotary_base,
             scale=self.attention_scale,
             fused=self.fused_attention,
-            **inherited(self, name),
+            **self._child(name),
         )
         attention.build((None, None, self._width), value_shape)
         return attention
 
     def _residual(self, name: str) -> Residual:
         norm = make_normalization(
-            self.normalization, self.norm_epsilon, self.use_bias, **inherited(self, "norm")
+            self.normalization, self.norm_epsilon, self.use_bias, **self._child("norm")
         )
-        residual = Residual(norm, self.norm_first, self.dropout, **inherited(self, name))
+        residual = Residual(norm, self.norm_first, self.dropout, **self._child(name))
         residual.build((None, None, self._width))
         return residual
 
     def _run(
-        self, x: Tensor, attend_self: Attend, attend_memory: Attend | None, feed_forward: Attend
+        self,
+        x: Tensor,
+        attend_self: Sublayer,
+        attend_memory: Sublayer | None,
+        feed_forward: Sublayer,
     ) -> Tensor:
         """The block itself, for the full pass and for the cached step."""
-        x = _around(self.self_attention_residual, lambda x: attend_self(x, x), x)
+        x = _around(self.self_attention_residual, attend_self, x)
         if attend_memory is not None:
             x = _around(self.cross_attention_residual, attend_memory, x)
         return _around(self.feed_forward_residual, feed_forward, x)
+
+    def _full_pass(
+        self, inputs: Tensor, with_scores: bool, own: dict[str, Any], cross: Any = None
+    ) -> Any:
+        """`own` and `cross` are the further arguments of the two attentions."""
+        sequence_width("inputs", inputs.shape, self._width)
+        scores: dict[str, Tensor] = {}
+
+        def attend(attention: MultiHeadAttention, *args: Tensor, **kwargs: Any) -> Tensor:
+            outputs = attention(*args, **kwargs, return_attention_scores=with_scores)
+            if with_scores:
+                outputs, scores[attention.name] = outputs
+            return outputs
+
+        outputs = self._run(
+            inputs,
+            lambda x: attend(self.self_attention, x, x, **own),
+            cross and (lambda x: attend(self.cross_attention, x, **cross)),
+            self.feed_forward,
+        )
+        return (outputs, scores) if with_scores else outputs
 
     def compute_output_shape(self, inputs_shape: Shape) -> Shape:
         sequence_width("inputs", inputs_shape, self._width if self.built else None)
         return inputs_shape
 
-    def get_config(self) -> dict[str, Any]:
-        names = ("num_heads", "ff_dim", "dropout", *(_Block.__init__.__kwdefaults__ or ()))
-        return {**super().get_config(), **{name: getattr(self, name) for name in names}}
+    def compute_output_spec(self, inputs: Tensor, memory: Tensor = None, **kwargs: Any) -> Any:
+        outputs = keras.KerasTensor(self.compute_output_shape(inputs.shape), self.compute_dtype)
+        if not kwargs.get("return_attention_scores"):
+            return outputs
+        queries = (inputs.shape[0], self.num_heads, inputs.shape[1])
+        return outputs, {
+            name: keras.KerasTensor((*queries, keys.shape[1]), self.compute_dtype)
+            for name, keys in {"self_attention": inputs, "cross_attention": memory}.items()
+            if keys is not None
+        }
 
 
-def _around(residual: Residual, sublayer: Attend, inputs: Tensor) -> Tensor:
+def _around(residual: Residual, sublayer: Sublayer, inputs: Tensor) -> Tensor:
     return residual(inputs, sublayer(residual.enter(inputs)))
-
-
-def _attending(attention: keras.Layer, scores: dict[str, Tensor] | None, **bound: Any) -> Any:
-    """`attention` with `bound` filled in. Given `scores`, it leaves its weights there."""
-    if scores is None:
-        return functools.partial(attention, **bound)
-
-    def attend(*args: Tensor) -> Tensor:
-        outputs, scores[attention.name] = attention(*args, **bound, return_attention_scores=True)
-        return outputs
-
-    return attend
 
 
 @register
@@ -193,23 +207,15 @@ class EncoderBlock(_Block):
         inputs_mask: Tensor = None,  # Keras fills this, not `mask`, once there are two tensors.
         training: bool | None = None,
     ) -> Any:
-        sequence_width("inputs", inputs.shape, self._width)
-        scores: dict[str, Tensor] | None = {} if return_attention_scores else None
-        attend_self = _attending(
-            self.self_attention,
-            scores,
-            value_mask=inputs_mask if mask is None else mask,
-            attention_mask=attention_mask,
-            attention_bias=attention_bias,
-        )
-        outputs = self._run(inputs, attend_self, None, self.feed_forward)
-        return outputs if scores is None else (outputs, scores)
+        own = {
+            "value_mask": inputs_mask if mask is None else mask,
+            "attention_mask": attention_mask,
+            "attention_bias": attention_bias,
+        }
+        return self._full_pass(inputs, return_attention_scores, own)
 
     def start_decoding(self, decoding: Decoding, inputs: Tensor) -> tuple[LayerStep, Any]:
         raise NotCacheable("an EncoderBlock looks ahead; use a DecoderBlock without `memory`")
-
-    def compute_output_spec(self, inputs: Tensor, **kwargs: Any) -> Any:
-        return _output_spec(self, inputs, None, kwargs)
 
 
 @register
@@ -250,21 +256,14 @@ class DecoderBlock(_Block):
         training: bool | None = None,
     ) -> Any:
         self._check_memory(memory)
-        sequence_width("inputs", inputs.shape, self._width)
-        scores: dict[str, Tensor] | None = {} if return_attention_scores else None
-        attend_self = _attending(
-            self.self_attention,
-            scores,
-            value_mask=inputs_mask if mask is None else mask,
-            attention_mask=attention_mask,
-            attention_bias=attention_bias,
-            use_causal_mask=True,
-        )
-        attend_memory = self.cross_attention and _attending(
-            self.cross_attention, scores, value=memory, value_mask=memory_mask
-        )
-        outputs = self._run(inputs, attend_self, attend_memory, self.feed_forward)
-        return outputs if scores is None else (outputs, scores)
+        own = {
+            "value_mask": inputs_mask if mask is None else mask,
+            "attention_mask": attention_mask,
+            "attention_bias": attention_bias,
+            "use_causal_mask": True,
+        }
+        cross = None if memory is None else {"value": memory, "value_mask": memory_mask}
+        return self._full_pass(inputs, return_attention_scores, own, cross)
 
     def start_decoding(
         self,
@@ -278,24 +277,20 @@ class DecoderBlock(_Block):
         self_step, empty = self.self_attention.start_decoding(
             decoding, inputs, inputs, None, attention_mask, True, return_attention_scores
         )
-        cross_step = (
-            self.cross_attention
-            and self.cross_attention.start_decoding(
-                decoding, inputs, memory, value_mask=memory_mask
-            )[0]
-        )
+        feed_forward, cross_step = self.feed_forward._as_function(), None
+        if cross := self.cross_attention:
+            cross_step, _ = cross.start_decoding(decoding, inputs, memory, value_mask=memory_mask)
 
         def step(
             index: Tensor, cache: Any, inputs: Tensor, attention_bias: Tensor = None
         ) -> tuple[Tensor, Any]:
-            def attend_self(query: Tensor, value: Tensor) -> Tensor:
+            def attend_self(x: Tensor) -> Tensor:
                 nonlocal cache
-                outputs, cache = self_step(index, cache, query, value, None, attention_bias)
+                outputs, cache = self_step(index, cache, x, x, None, attention_bias)
                 return outputs
 
-            attend_memory = cross_step and (lambda query: cross_step(index, (), query)[0])
-            rows = ops.reshape(inputs, (-1, self._width))
-            rows = self._run(rows, attend_self, attend_memory, self.feed_forward._of_rows)
+            attend_memory = cross_step and (lambda x: cross_step(index, (), x)[0])
+            rows = self._run(as_rows(inputs), attend_self, attend_memory, feed_forward)
             return ops.reshape(rows, (-1, 1, self._width)), cache
 
         return step, empty
@@ -307,16 +302,4 @@ class DecoderBlock(_Block):
 
     def compute_output_spec(self, inputs: Tensor, memory: Tensor = None, **kwargs: Any) -> Any:
         self._check_memory(memory)
-        return _output_spec(self, inputs, memory, kwargs)
-
-
-def _output_spec(block: _Block, inputs: Tensor, memory: Tensor, kwargs: dict[str, Any]) -> Any:
-    outputs = keras.KerasTensor(block.compute_output_shape(inputs.shape), block.compute_dtype)
-    if not kwargs.get("return_attention_scores"):
-        return outputs
-    batch, time, _ = inputs.shape
-    return outputs, {
-        name: keras.KerasTensor((batch, block.num_heads, time, keys.shape[1]), block.compute_dtype)
-        for name, keys in {"self_attention": inputs, "cross_attention": memory}.items()
-        if keys is not None
-    }
+        return super().compute_output_spec(inputs, memory, **kwargs)

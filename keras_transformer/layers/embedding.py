@@ -11,12 +11,7 @@ from keras import ops
 from keras_transformer.backend import kernels
 from keras_transformer.backend.tensors import Shape, Tensor, concrete_values, is_float
 from keras_transformer.errors import InputError, check_positive, check_rates
-from keras_transformer.layers.base import (
-    Dropout,
-    inherited,
-    per_position,
-    register,
-)
+from keras_transformer.layers.base import BaseLayer, Dropout, per_position, register
 from keras_transformer.layers.positions import PositionEncoding
 from keras_transformer.layers.protocol import Decoding, LayerStep
 
@@ -31,7 +26,7 @@ def check_ids(ids: np.ndarray, vocab_size: int, owner: str) -> None:
 
 
 @register
-class TokenEmbedding(keras.Layer):
+class TokenEmbedding(BaseLayer):
     """Looks token ids up in a table and masks the padding. Reversed, it gives tied logits.
 
     Args:
@@ -128,10 +123,6 @@ class TokenEmbedding(keras.Layer):
     def compute_output_spec(self, inputs: Tensor, reverse: bool = False, **_: Any) -> Tensor:
         return keras.KerasTensor(self._output_shape(inputs.shape, reverse), self.compute_dtype)
 
-    def get_config(self) -> dict[str, Any]:
-        names = ("vocab_size", "d_model", "pad_id", "scale", "mask_first")
-        return {**super().get_config(), **{name: getattr(self, name) for name in names}}
-
 
 @register
 class PositionalEmbedding(TokenEmbedding):
@@ -169,8 +160,8 @@ class PositionalEmbedding(TokenEmbedding):
         )
         check_rates(dropout=dropout)
         self.max_length = max_length
-        self.positions = PositionEncoding(positions, max_length, **inherited(self, "positions"))
-        self.dropout = Dropout(dropout, **inherited(self, "dropout"))
+        self.positions = PositionEncoding(positions, max_length, **self._child("positions"))
+        self.dropout = Dropout(dropout, **self._child("dropout"))
 
     def build(self, inputs_shape: Shape | None = None) -> None:
         super().build(inputs_shape)
@@ -197,9 +188,4 @@ class PositionalEmbedding(TokenEmbedding):
         return output_shape if reverse else self.positions.compute_output_shape(output_shape)
 
     def get_config(self) -> dict[str, Any]:
-        return {
-            **super().get_config(),
-            "dropout": self.dropout.rate,
-            "positions": self.positions.kind,
-            "max_length": self.max_length,
-        }
+        return {**super().get_config(), "positions": self.positions.kind}

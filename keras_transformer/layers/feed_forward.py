@@ -7,15 +7,8 @@ import keras
 
 from keras_transformer.backend.tensors import Shape, Tensor
 from keras_transformer.errors import InputError, check_positive, check_rates
-from keras_transformer.layers.base import (
-    Dropout,
-    apply_dense,
-    built_dense,
-    inherited,
-    per_position,
-    register,
-    sequence_width,
-)
+from keras_transformer.layers.base import BaseLayer, Dropout, per_position, register, sequence_width
+from keras_transformer.layers.projection import Projection
 
 Activation = str | Callable[[Tensor], Tensor]
 
@@ -49,7 +42,7 @@ def deserialize_activation(activation: Activation | dict[str, Any]) -> Activatio
 
 
 @register
-class FeedForward(keras.Layer):
+class FeedForward(BaseLayer):
     """activation(x W1 + b1) W2 + b2, at each position.
 
     Args:
@@ -78,40 +71,34 @@ class FeedForward(keras.Layer):
         self.activation = deserialize_activation(activation)
         self.use_bias = use_bias
         self._activate, self._gated = resolve_activation(self.activation)
-        self.dropout = Dropout(dropout, **inherited(self, "dropout"))
-        self.supports_masking = True
+        self.dropout = Dropout(dropout, **self._child("dropout"))
 
     def build(self, inputs_shape: Shape) -> None:
         width = sequence_width("inputs", inputs_shape)
-        self.inner_dense = built_dense(self, "inner", width, self.ff_dim, use_bias=self.use_bias)
+
+        def dense(name: str, inputs: int, units: int) -> Projection:
+            return Projection.between(inputs, units, use_bias=self.use_bias, **self._child(name))
+
+        self.inner_dense = dense("inner", width, self.ff_dim)
         if self._gated:
-            self.gate_dense = built_dense(self, "gate", width, self.ff_dim, use_bias=self.use_bias)
-        self.output_dense = built_dense(self, "output", self.ff_dim, width, use_bias=self.use_bias)
+            self.gate_dense = dense("gate", width, self.ff_dim)
+        self.output_dense = dense("output", self.ff_dim, width)
 
     def call(self, inputs: Tensor, training: bool | None = None) -> Tensor:
-        def network(flat: Tensor) -> Tensor:
-            return self._of_rows(flat, training)
-
         sequence_width("inputs", inputs.shape, self.output_dense.units)
-        return per_position(network, inputs)
+        return per_position(self._as_function(training), inputs)
 
-    def _of_rows(self, rows: Tensor, training: bool | None = False) -> Tensor:
-        return apply_dense(self.output_dense, self.dropout(self._hidden(rows), training=training))
+    def _as_function(self, training: bool | None = False) -> Callable[[Tensor], Tensor]:
+        """The network as a function of `[rows, width]`."""
+        inner, output = self.inner_dense.as_function(), self.output_dense.as_function()
+        gate = self.gate_dense.as_function() if self._gated else None
 
-    def _hidden(self, inputs: Tensor) -> Tensor:
-        inner = apply_dense(self.inner_dense, inputs)
-        if self._gated:
-            return self._activate(apply_dense(self.gate_dense, inputs)) * inner
-        return self._activate(inner)
+        def network(rows: Tensor) -> Tensor:
+            x = inner(rows)
+            hidden = self._activate(x) if gate is None else self._activate(gate(rows)) * x
+            return output(self.dropout(hidden, training=training))
+
+        return network
 
     def compute_output_shape(self, inputs_shape: Shape) -> Shape:
         return inputs_shape
-
-    def get_config(self) -> dict[str, Any]:
-        return {
-            **super().get_config(),
-            "ff_dim": self.ff_dim,
-            "activation": self.activation,
-            "dropout": self.dropout.rate,
-            "use_bias": self.use_bias,
-        }

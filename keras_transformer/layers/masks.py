@@ -35,6 +35,16 @@ def total_bias(visible: Tensor, bias: Tensor) -> Tensor:
     return hidden if bias is None else hidden + bias
 
 
+def sighted(visible: Tensor, dtype: str) -> Tensor:
+    """1 for each query that sees some key, and 0 for a blind one; None without a mask."""
+    return None if visible is None else ops.cast(ops.any(visible, axis=-1, keepdims=True), dtype)
+
+
+def zero_if_blind(per_query: Tensor, visible: Tensor) -> Tensor:
+    """Softmax spreads a query that sees no key over the padding, which must not count."""
+    return per_query if visible is None else per_query * sighted(visible, per_query.dtype)
+
+
 def check_broadcasts(name: str, tensor: Tensor, *allowed: Shape) -> None:
     """The tensor, if given, must broadcast to the one of the `allowed` shapes that has its rank."""
 

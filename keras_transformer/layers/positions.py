@@ -13,7 +13,7 @@ from keras import ops
 
 from keras_transformer.backend.tensors import Shape, Tensor
 from keras_transformer.errors import InputError, check_choice, check_positive
-from keras_transformer.layers.base import register, sequence_width
+from keras_transformer.layers.base import BaseLayer, register, sequence_width
 from keras_transformer.layers.protocol import Decoding, LayerStep
 
 KINDS = ("sinusoidal", "sinusoidal_halves", "learned")
@@ -45,7 +45,7 @@ def rotate(heads: Tensor, positions: Tensor, base: float) -> Tensor:
 
 
 @register
-class PositionEncoding(keras.Layer):
+class PositionEncoding(BaseLayer):
     """Adds a vector for each position to a sequence of vectors.
 
     Args:
@@ -70,7 +70,6 @@ class PositionEncoding(keras.Layer):
             )
         self.kind = kind
         self.max_length = max_length
-        self.supports_masking = True
 
     def build(self, inputs_shape: Shape) -> None:
         self._width = sequence_width("inputs", inputs_shape)
@@ -108,11 +107,20 @@ class PositionEncoding(keras.Layer):
             )
         return inputs_shape
 
-    def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "kind": self.kind, "max_length": self.max_length}
 
+class PositionBias(BaseLayer):
+    """The base of biases on attention scores that depend only on how far a key is from its query.
 
-class _PositionBias(keras.Layer):
+    A subclass defines `of_offsets`, and with that also works in cached search and in an export.
+    Each argument that its constructor keeps under the same name is saved with the model.
+
+    Args:
+        num_heads: The heads of the attention that takes this bias.
+
+    Takes `[batch, time, width]`, of which only the length counts, and returns
+    `[1, heads, time, time]`.
+    """
+
     def __init__(self, num_heads: int, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         check_positive(num_heads=num_heads)
@@ -121,12 +129,12 @@ class _PositionBias(keras.Layer):
     def build(self, inputs_shape: Shape) -> None:
         sequence_width("inputs", inputs_shape)
 
-    def _of_offsets(self, offsets: Tensor) -> Tensor:
-        """`[queries, keys]` of key position minus query position -> `[heads, queries, keys]`."""
+    def of_offsets(self, offsets: Tensor) -> Tensor:
+        """From key minus query position, int32 `[queries, keys]`, to `[heads, queries, keys]`."""
         raise NotImplementedError
 
     def _between(self, queries: Tensor, keys: Tensor) -> Tensor:
-        bias = self._of_offsets(keys[None, :] - queries[:, None])
+        bias = self.of_offsets(keys[None, :] - queries[:, None])
         return ops.cast(bias[None], self.compute_dtype)
 
     def call(self, inputs: Tensor) -> Tensor:
@@ -145,12 +153,9 @@ class _PositionBias(keras.Layer):
     def compute_output_shape(self, inputs_shape: Shape) -> Shape:
         return (1, self.num_heads, inputs_shape[1], inputs_shape[1])
 
-    def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "num_heads": self.num_heads}
-
 
 @register
-class AlibiBias(_PositionBias):
+class AlibiBias(PositionBias):
     """ALiBi (Press et al., 2022): each head lowers a score in proportion to the distance.
 
     Args:
@@ -160,7 +165,7 @@ class AlibiBias(_PositionBias):
     `[1, heads, time, time]`.
     """
 
-    def _of_offsets(self, offsets: Tensor) -> Tensor:
+    def of_offsets(self, offsets: Tensor) -> Tensor:
         slopes = ops.convert_to_tensor(_alibi_slopes(self.num_heads), "float32")
         return -slopes[:, None, None] * ops.cast(ops.abs(offsets), "float32")
 
@@ -173,7 +178,7 @@ def _alibi_slopes(num_heads: int) -> np.ndarray:
 
 
 @register
-class RelativePositionBias(_PositionBias):
+class RelativePositionBias(PositionBias):
     """T5's bias (Raffel et al., 2020): a learned number per head and bucket of distances.
 
     Args:
@@ -212,7 +217,7 @@ class RelativePositionBias(_PositionBias):
             name="table", shape=(self.num_buckets, self.num_heads), initializer="random_normal"
         )
 
-    def _of_offsets(self, offsets: Tensor) -> Tensor:
+    def of_offsets(self, offsets: Tensor) -> Tensor:
         clipped = ops.clip(offsets, -self.max_distance, self.max_distance)
         buckets = ops.take(self._bucket_by_offset(), clipped + self.max_distance, axis=0)
         return ops.transpose(ops.take(self.table, buckets, axis=0), (2, 0, 1))
@@ -227,11 +232,3 @@ class RelativePositionBias(_PositionBias):
         shared = np.minimum(exact + np.floor(growth * (count - exact) + 1e-9), count - 1)
         later = count * (offsets > 0) if self.bidirectional else 0
         return (np.where(distance < exact, distance, shared) + later).astype("int32")
-
-    def get_config(self) -> dict[str, Any]:
-        return {
-            **super().get_config(),
-            "num_buckets": self.num_buckets,
-            "max_distance": self.max_distance,
-            "bidirectional": self.bidirectional,
-        }

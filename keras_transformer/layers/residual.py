@@ -7,13 +7,13 @@ from keras import ops
 
 from keras_transformer.backend import kernels
 from keras_transformer.backend.tensors import Shape, Tensor
-from keras_transformer.layers.base import Dropout, inherited, register
+from keras_transformer.layers.base import BaseLayer, Dropout, register
 
 NORMALIZATIONS = ("layer", "rms")
 
 
 @register
-class RMSNormalization(keras.Layer):
+class RMSNormalization(BaseLayer):
     """x / sqrt(mean(x^2) + epsilon) times a learned scale, over the last axis, in float32.
 
     Unlike Keras's layer of this name, it passes the mask on.
@@ -25,7 +25,6 @@ class RMSNormalization(keras.Layer):
     def __init__(self, epsilon: float = 1e-5, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.epsilon = epsilon
-        self.supports_masking = True
 
     def build(self, inputs_shape: Shape) -> None:
         self.scale = self.add_weight(
@@ -39,9 +38,6 @@ class RMSNormalization(keras.Layer):
     def compute_output_shape(self, inputs_shape: Shape) -> Shape:
         return inputs_shape
 
-    def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "epsilon": self.epsilon}
-
 
 def make_normalization(kind: str, epsilon: float, use_bias: bool, **kwargs: Any) -> keras.Layer:
     if kind == "rms":
@@ -49,15 +45,14 @@ def make_normalization(kind: str, epsilon: float, use_bias: bool, **kwargs: Any)
     return keras.layers.LayerNormalization(epsilon=epsilon, center=use_bias, **kwargs)
 
 
-class Residual(keras.Layer):
+class Residual(BaseLayer):
     """The two ends of a residual connection: `residual(x, sublayer(residual.enter(x)))`."""
 
     def __init__(self, norm: keras.Layer, norm_first: bool, dropout: float, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.norm = norm
         self.norm_first = norm_first
-        self.dropout = Dropout(dropout, **inherited(self, "dropout"))
-        self.supports_masking = True
+        self.dropout = Dropout(dropout, **self._child("dropout"))
 
     def build(self, inputs_shape: Shape) -> None:
         self.norm.build(inputs_shape)

@@ -1,6 +1,7 @@
 """The ready-made model, built from the public layers, and the shapes that it comes in."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -10,13 +11,18 @@ from keras_transformer.errors import InputError, check_choice, check_positive, c
 from keras_transformer.layers.blocks import DecoderBlock, EncoderBlock
 from keras_transformer.layers.embedding import PositionalEmbedding, TokenEmbedding
 from keras_transformer.layers.feed_forward import resolve_activation
-from keras_transformer.layers.positions import AlibiBias, RelativePositionBias
+from keras_transformer.layers.positions import AlibiBias, PositionBias, RelativePositionBias
 from keras_transformer.layers.residual import NORMALIZATIONS, make_normalization
 from keras_transformer.model.seq2seq import Seq2Seq
 from keras_transformer.text.tokenizers.base import BaseTokenizer
 from keras_transformer.text.tokenizers.wrapping import as_tokenizers
 
-POSITIONS = ("sinusoidal", "learned", "rotary", "alibi", "relative")
+# Each makes a stack's bias from the number of heads, and whether that stack looks both ways.
+BIASES: dict[str, Callable[..., PositionBias]] = {
+    "alibi": lambda heads, bidirectional, **kwargs: AlibiBias(heads, **kwargs),
+    "relative": RelativePositionBias,
+}
+POSITIONS = ("sinusoidal", "learned", "rotary", *BIASES)
 
 PRESETS: dict[str, dict[str, Any]] = {
     "tiny": {
@@ -162,8 +168,10 @@ def _stack(
     block, depth = (
         (DecoderBlock, config.decoder_layers) if memory else (EncoderBlock, config.encoder_layers)
     )
-    bias = _position_bias(config, not memory, name=f"{name}_position_bias", dtype=dtype)
-    relative = {} if bias is None else {"attention_bias": bias(x)}
+    relative = {}
+    if make_bias := BIASES.get(config.positions):
+        own = {"bidirectional": not memory, "name": f"{name}_position_bias", "dtype": dtype}
+        relative["attention_bias"] = make_bias(config.num_heads, **own)(x)
     x = keras.layers.Dropout(config.dropout, name=f"{name}_dropout", dtype=dtype)(x)
     for index in range(depth):
         x = block(**options, name=f"{name}_{index}")(x, *memory, **relative)
@@ -171,9 +179,3 @@ def _stack(
         return x
     kind, use_bias = config.normalization, config.use_bias
     return make_normalization(kind, 1e-5, use_bias, name=f"{name}_norm", dtype=dtype)(x)
-
-
-def _position_bias(config: TransformerConfig, bidirectional: bool, **kwargs: Any) -> Any:
-    if config.positions == "relative":
-        return RelativePositionBias(config.num_heads, bidirectional=bidirectional, **kwargs)
-    return AlibiBias(config.num_heads, **kwargs) if config.positions == "alibi" else None

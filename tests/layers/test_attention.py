@@ -1,6 +1,7 @@
 import keras
 import numpy as np
 import pytest
+from keras import ops
 
 import keras_transformer as kt
 from tests import reference
@@ -62,6 +63,18 @@ def test_a_query_that_sees_nothing_gets_only_the_bias(fused):
     layer = built(QUERY, VALUE, fused=fused)
     outputs = layer(QUERY, VALUE, value_mask=np.zeros((2, 7), bool))
     assert_close(outputs, np.broadcast_to(numpy(layer.output_dense.bias), (2, 4, 12)))
+
+
+def test_a_mask_for_each_head_may_blind_one_in_a_cached_step():
+    layer = kt.MultiHeadAttention(4, num_key_value_heads=2)
+    query, memory = floats(6, 1, 8), ops.convert_to_tensor(floats(2, 5, 8))
+    mask = np.random.default_rng(0).random((1, 4, 1, 5)) < 0.6
+    mask[:, 1] = False
+    expected = layer(query, ops.repeat(memory, 3, 0), attention_mask=mask)
+    pending, visible = keras.KerasTensor((None, 1, 8)), ops.convert_to_tensor(mask)
+    step, _ = layer.start_decoding(kt.Decoding(2, 3, 4), pending, memory, attention_mask=visible)
+    outputs, _ = step(ops.convert_to_tensor(0), (), ops.convert_to_tensor(query))
+    assert_close(outputs, expected, 1e-5)
 
 
 def test_projections_start_from_different_weights():

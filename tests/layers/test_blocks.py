@@ -130,6 +130,7 @@ class Subclassed(keras.Model):
         return x
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [lambda: keras.Sequential(classifier_layers()), Subclassed])
 def test_a_stack_trains_compiled_and_keeps_its_mask(make, capsys):
     model = make()

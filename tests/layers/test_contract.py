@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import keras_transformer as kt
+from keras_transformer.layers.positions import PositionBias
 from tests.support import VOCAB, WIDTH, assert_close, numpy, padded_ids, perturbed
 
 # Class: its arguments, all off their defaults, and what it takes.
@@ -67,6 +68,7 @@ def around(kind, **extra):
 def test_every_public_layer_is_covered():
     public = {getattr(kt, name) for name in kt.__all__}
     layers = {x for x in public if inspect.isclass(x) and issubclass(x, keras.Layer)}
+    layers.discard(PositionBias)  # A base class, covered by its subclasses.
     assert {x for x in layers if not issubclass(x, keras.Model | kt.BaseTokenizer)} == set(CASES)
 
 

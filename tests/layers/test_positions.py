@@ -1,8 +1,10 @@
 import keras
 import numpy as np
 import pytest
+from keras import ops
 
 import keras_transformer as kt
+from keras_transformer.layers.positions import PositionBias
 from tests import reference
 from tests.support import VOCAB, assert_close, floats, numpy, padded_ids, perturbed
 
@@ -80,6 +82,26 @@ def test_relative_bias_looks_up_t5s_buckets(settings):
     by_offset = {at: reference.t5_bucket(at, *settings) for at in range(-150, 150)}
     buckets = [[by_offset[key - query] for key in range(150)] for query in range(150)]
     assert_close(layer(x)[0], table[buckets].transpose(2, 0, 1))
+
+
+@keras.saving.register_keras_serializable("tests")
+class Window(PositionBias):
+    def __init__(self, num_heads, size=8, **kwargs):
+        super().__init__(num_heads, **kwargs)
+        self.size = size
+
+    def of_offsets(self, offsets):
+        bias = ops.where(ops.abs(offsets) <= self.size, 0.0, -1e4)
+        return ops.repeat(bias[None], self.num_heads, axis=0)
+
+
+def test_a_new_bias_needs_only_its_formula_to_be_cached_and_saved():
+    layer, x = Window(2, size=1), floats(1, 4, 8)
+    expected = np.where(np.abs(np.subtract.outer(range(4), range(4))) <= 1, 0, -1e4)
+    copy = keras.saving.deserialize_keras_object(keras.saving.serialize_keras_object(layer))
+    assert_close(copy(x), np.broadcast_to(expected, (1, 2, 4, 4)))
+    step, cache = layer.start_decoding(kt.Decoding(1, 1, 4), keras.KerasTensor((None, 1, 8)))
+    assert_close(step(ops.convert_to_tensor(3), cache, x[:, 3:])[0][0, 1, 0], expected[3])
 
 
 @pytest.mark.parametrize(
