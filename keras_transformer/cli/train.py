@@ -59,7 +59,7 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.init and given(arguments, [*_VOCABULARY, "separate_vocabularies"]):
         raise InputError("--init keeps its model's vocabulary: leave the vocabulary's flags out.")
     kt = library()
-    from keras_transformer.training.strategies import make_strategy
+    from keras_transformer.fitting.cluster import make_strategy
 
     config, recipe = _settings(kt, arguments)
     strategy = make_strategy(arguments.strategy)

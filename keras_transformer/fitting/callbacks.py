@@ -9,8 +9,9 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_transformer.backend.tensors import NAME
+from keras_transformer.backend.tensors import DONATES_BUFFERS
 from keras_transformer.fitting.cluster import Cluster
+from keras_transformer.fitting.lost_masks import ReportLostMask
 
 
 def inner_optimizer(optimizer: Any) -> Any:
@@ -29,7 +30,7 @@ def averaged_weights(model: keras.Model) -> Iterator[None]:
     raw = [ops.convert_to_numpy(weight).copy() for weight in weights]
     if weights:
         model.optimizer.finalize_variable_values(weights)
-    for weight in weights if NAME == "jax" else ():  # Its steps use up a buffer that is shared.
+    for weight in weights if DONATES_BUFFERS else ():  # It would share the average's buffer.
         weight.assign(ops.convert_to_numpy(weight).copy())
     try:
         yield
@@ -44,6 +45,8 @@ def callbacks_for(model: keras.Model, given: Any, cluster: Cluster, scratch: str
     callbacks = keras.tree.flatten(given) if given else []
     if not cluster.is_chief:
         callbacks = _without_files(callbacks, scratch)
+    if model._checks_masks:
+        callbacks.append(ReportLostMask())
     swaps = any(isinstance(callback, keras.callbacks.SwapEMAWeights) for callback in callbacks)
     if keeps_average(model) and not swaps:
         wants_raw = any(isinstance(callback, KeepRawWeights) for callback in callbacks)

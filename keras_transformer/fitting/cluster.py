@@ -1,14 +1,17 @@
-"""How the worker processes of one job agree. With a single process, all of it is trivial."""
+"""Which workers a job has, and how they agree. With a single process, all of it is trivial."""
 
 import contextlib
 import copy
+import json
 import math
+import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
 import numpy as np
 
+from keras_transformer.backend.tensors import HAS_TF_DISTRIBUTE, require_tensorflow
 from keras_transformer.errors import InputError, TrainingError
 
 _CHUNK_WORDS = 2**24
@@ -40,18 +43,10 @@ class Cluster:
         array = np.asarray(values, dtype)
         if self.workers == 1:
             return array
-        import tensorflow as tf
-
-        def reduce(own: Any) -> Any:
-            def once_per_worker() -> Any:
-                context = tf.distribute.get_replica_context()
-                counts = tf.equal(context.replica_id_in_sync_group % self.local_replicas, 0)
-                return context.all_reduce("SUM", own * tf.cast(counts, own.dtype))
-
-            return self.strategy.experimental_local_results(self.strategy.run(once_per_worker))[0]
-
         if dtype not in self._sum:
-            self._sum[dtype] = tf.function(reduce, [tf.TensorSpec([None], dtype)], autograph=False)
+            from keras_transformer.fitting.tf.strategies import sum_over_workers
+
+            self._sum[dtype] = sum_over_workers(self.strategy, self.local_replicas, dtype)
         return self._sum[dtype](array).numpy()
 
     def gather(self, value: float) -> np.ndarray:
@@ -90,10 +85,9 @@ class Cluster:
         """Turns the errors of a broken all-reduce into one that says what to do."""
         broken: tuple[type[Exception], ...] = ()
         if self.workers > 1:
-            from tensorflow import errors
+            from keras_transformer.fitting.tf.strategies import LOST_CONTACT
 
-            broken = (errors.UnavailableError, errors.AbortedError, errors.CancelledError)
-            broken += (errors.DeadlineExceededError,)
+            broken = LOST_CONTACT
         try:
             yield
         except broken as error:
@@ -101,3 +95,40 @@ class Cluster:
                 "Lost contact with another worker. Start all of them again to resume from the "
                 "last checkpoint."
             ) from error
+
+
+def make_strategy(name: str) -> Any:
+    """`"auto"` takes the workers in `TF_CONFIG`, or else all GPUs, or else the one device."""
+    workers = _workers_in_tf_config()
+    if name == "auto" and workers > 1:
+        name = "multi-worker"
+    if name == "auto" and not HAS_TF_DISTRIBUTE:
+        return None
+    require_tensorflow(f"--strategy {name}")
+    if name == "multi-worker" and not workers:
+        raise InputError("--strategy multi-worker needs the cluster in the TF_CONFIG variable.")
+    from keras_transformer.fitting.tf.strategies import strategy_named
+
+    return strategy_named(name)
+
+
+def _workers_in_tf_config() -> int:
+    try:
+        config = json.loads(os.environ.get("TF_CONFIG") or "{}")
+        jobs = config.get("cluster", {})
+        if "ps" in jobs:
+            raise InputError(
+                "TF_CONFIG lists parameter servers, and ParameterServerStrategy is not supported. "
+                "List only workers."
+            )
+        workers = {job: jobs[job] for job in ("chief", "worker") if job in jobs}
+        if workers:
+            workers[config["task"]["type"]][config["task"]["index"]]
+    except InputError:
+        raise
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        raise InputError(
+            'TF_CONFIG must be JSON such as {"cluster": {"worker": ["a:2222", "b:2222"]}, '
+            '"task": {"type": "worker", "index": 0}}, with a task that is in the cluster.'
+        ) from None
+    return sum(map(len, workers.values()))

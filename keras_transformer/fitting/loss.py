@@ -1,8 +1,10 @@
-"""Losses that are a mean over real tokens.
+"""Losses and metrics that are a mean over real tokens.
 
 Weights come from the labels, not from a Keras mask, which JAX's `fit` loses on the way.
 """
 
+import functools
+import inspect
 from typing import Any
 
 import keras
@@ -14,36 +16,47 @@ from keras_transformer.errors import InputError, check_rates
 from keras_transformer.layers.base import register
 
 
-def token_weights(labels: Tensor, sample_weight: Tensor, *ignored_ids: int) -> Tensor:
+def token_weights(labels: Tensor, sample_weight: Tensor, *ignored_ids: int | None) -> Tensor:
     """`[batch, time]`: zero at ignored labels, elsewhere 1 or the row's or token's weight."""
     labels = ops.cast(labels, "int32")
     labels = labels[:, :, 0] if len(labels.shape) == 3 else labels
     weights = ops.ones_like(labels, "float32")
-    for ignored in ignored_ids:
+    for ignored in (each for each in ignored_ids if each is not None):
         weights *= ops.cast(ops.not_equal(labels, ignored), "float32")
     if sample_weight is None:
         return weights
     sample_weight = ops.cast(sample_weight, "float32")
-    return weights * (sample_weight[:, None] if len(sample_weight.shape) == 1 else sample_weight)
+    per_row = len(sample_weight.shape) < len(weights.shape)
+    return weights * (sample_weight[:, None] if per_row else sample_weight)
+
+
+def _for_each_token(values: Tensor, logits: Tensor) -> Tensor:
+    """A user's function may give a value per token, per row, or for the whole batch."""
+    values = values[:, None] if len(values.shape) == 1 else values
+    return ops.broadcast_to(values, ops.shape(logits)[:2])
 
 
 class PerTokenLoss(keras.losses.Loss):
     """Divides by the real tokens' weight, where Keras's default divides by all positions."""
 
     def __init__(
-        self, pad_id: int, reduction: str = "mean_with_sample_weight", **kwargs: Any
+        self,
+        pad_id: int,
+        reduction: str = "mean_with_sample_weight",
+        ignore_class: int | None = None,
+        **kwargs: Any,
     ) -> None:
         super().__init__(reduction=reduction, **kwargs)
-        self.pad_id = pad_id
+        self.pad_id, self.ignore_class = pad_id, ignore_class
 
-    def _weights(self, labels: Tensor, sample_weight: Tensor) -> Tensor:
-        return token_weights(labels, sample_weight, self.pad_id)
+    def _weights(self, labels: Tensor, sample_weight: Tensor = None) -> Tensor:
+        return token_weights(labels, sample_weight, self.pad_id, self.ignore_class)
 
     def __call__(self, y_true: Tensor, y_pred: Tensor, sample_weight: Tensor = None) -> Tensor:
         return super().__call__(y_true, y_pred, self._weights(y_true, sample_weight))
 
     def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "pad_id": self.pad_id}
+        return {**super().get_config(), "pad_id": self.pad_id, "ignore_class": self.ignore_class}
 
 
 @register
@@ -52,7 +65,8 @@ class SequenceLoss(PerTokenLoss):
 
     Args:
         label_smoothing: The probability spread evenly over the vocabulary.
-        pad_id: The label to leave out. `Seq2Seq.compile` puts its own in.
+        pad_id: The label to leave out. `Seq2Seq.compile` puts its own in; a negative one, such as
+            -100, is then left out as well.
     """
 
     def __init__(self, label_smoothing: float = 0.1, pad_id: int = 0, **kwargs: Any) -> None:
@@ -61,7 +75,9 @@ class SequenceLoss(PerTokenLoss):
         self.label_smoothing = label_smoothing
 
     def call(self, y_true: Tensor, y_pred: Tensor) -> Tensor:
-        return cross_entropy(y_true, y_pred, self.label_smoothing)
+        counts = self._weights(y_true)  # A label that does not, such as -100, may have no logit.
+        labels = ops.reshape(ops.cast(y_true, counts.dtype), ops.shape(counts)) * counts
+        return cross_entropy(labels, y_pred, self.label_smoothing)
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "label_smoothing": self.label_smoothing}
@@ -69,14 +85,14 @@ class SequenceLoss(PerTokenLoss):
 
 @register
 class WrappedLoss(PerTokenLoss):
-    """A user's loss, which may give a value per token, per row, or for the whole batch."""
+    """A user's loss, as a mean over real tokens."""
 
     def __init__(self, loss: Any, pad_id: int, **kwargs: Any) -> None:
         self.loss = keras.losses.get(loss)
         if getattr(self.loss, "reduction", None) == "sum":
             kwargs["reduction"] = "sum"
+        kwargs.setdefault("ignore_class", getattr(self.loss, "ignore_class", None))
         super().__init__(pad_id, **kwargs)
-        self.ignore_class = getattr(self.loss, "ignore_class", None)
         stock = self.loss is keras.losses.sparse_categorical_crossentropy
         if stock or getattr(self.loss, "from_logits", True) is False:
             raise InputError(
@@ -84,15 +100,9 @@ class WrappedLoss(PerTokenLoss):
                 "out, or use keras.losses.SparseCategoricalCrossentropy(from_logits=True)."
             )
 
-    def _weights(self, labels: Tensor, sample_weight: Tensor) -> Tensor:
-        also = () if self.ignore_class is None else (self.ignore_class,)
-        return token_weights(labels, sample_weight, self.pad_id, *also)
-
     def call(self, y_true: Tensor, y_pred: Tensor) -> Tensor:
         unreduced = self.loss.call if isinstance(self.loss, keras.losses.Loss) else self.loss
-        values = unreduced(y_true, y_pred)
-        values = values[:, None] if len(values.shape) == 1 else values
-        return ops.broadcast_to(values, ops.shape(y_pred)[:2])
+        return _for_each_token(unreduced(y_true, y_pred), y_pred)
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "loss": keras.saving.serialize_keras_object(self.loss)}
@@ -106,33 +116,104 @@ def per_token(loss: Any, pad_id: int) -> PerTokenLoss:
         return WrappedLoss(loss, pad_id)
     if loss.pad_id == pad_id:
         return loss
-    return type(loss).from_config({**loss.get_config(), "pad_id": pad_id})
+    also = {"ignore_class": loss.pad_id} if loss.pad_id < 0 else {}
+    return type(loss).from_config({**loss.get_config(), "pad_id": pad_id, **also})
+
+
+class PerTokenMetric(keras.metrics.Mean):
+    """A mean over the labels that are neither padding nor negative."""
+
+    def __init__(self, name: str, pad_id: int | None = 0, **kwargs: Any) -> None:
+        super().__init__(name=name, **kwargs)
+        self.pad_id = pad_id
+
+    def _of_tokens(self, labels: Tensor, logits: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def update_state(self, y_true: Tensor, y_pred: Tensor, sample_weight: Tensor = None) -> None:
+        labels = ops.reshape(ops.cast(y_true, "int32"), ops.shape(y_pred)[:-1])
+        weights = token_weights(ops.maximum(labels, -1), sample_weight, self.pad_id, -1)
+        values = self._of_tokens(ops.maximum(labels, 0), y_pred)
+        # Flat, since Keras would first average each row, and so favour batches of short rows.
+        super().update_state(ops.reshape(values, (-1,)), ops.reshape(weights, (-1,)))
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "pad_id": self.pad_id}
 
 
 @register
-class TokenAccuracy(keras.metrics.Mean):
-    """The share of tokens whose label has the highest logit."""
+class TokenAccuracy(PerTokenMetric):
+    """The share of real tokens whose label has the highest logit.
 
-    def __init__(self, name: str = "accuracy", **kwargs: Any) -> None:
-        super().__init__(name=name, **kwargs)
+    Args:
+        name: Its name in the logs.
+        pad_id: The label to leave out, or None. `Seq2Seq.compile` puts its own in. Negative labels
+            are always left out.
+    """
+
+    def __init__(self, name: str = "accuracy", pad_id: int | None = 0, **kwargs: Any) -> None:
+        super().__init__(name, pad_id, **kwargs)
         self._direction = "up"
 
-    def update_state(self, y_true: Tensor, y_pred: Tensor, sample_weight: Tensor = None) -> None:
-        best = ops.cast(ops.top_k(y_pred, 1)[1], "int32")[..., 0]  # Far faster than `argmax`.
-        labels = ops.reshape(ops.cast(y_true, "int32"), ops.shape(best))
-        super().update_state(ops.cast(ops.equal(best, labels), "float32"), sample_weight)
+    def _of_tokens(self, labels: Tensor, logits: Tensor) -> Tensor:
+        best = ops.cast(ops.top_k(logits, 1)[1], "int32")[..., 0]  # Far faster than `argmax`.
+        return ops.cast(ops.equal(best, labels), "float32")
 
 
 @register
-class Perplexity(keras.metrics.Mean):
-    """exp of the mean cross-entropy per token, without label smoothing."""
+class Perplexity(PerTokenMetric):
+    """exp of the mean cross-entropy per real token, without label smoothing.
 
-    def __init__(self, name: str = "perplexity", **kwargs: Any) -> None:
-        super().__init__(name=name, **kwargs)
+    It takes the arguments of `TokenAccuracy`.
+    """
+
+    def __init__(self, name: str = "perplexity", pad_id: int | None = 0, **kwargs: Any) -> None:
+        super().__init__(name, pad_id, **kwargs)
         self._direction = "down"
 
-    def update_state(self, y_true: Tensor, y_pred: Tensor, sample_weight: Tensor = None) -> None:
-        super().update_state(cross_entropy(y_true, y_pred), sample_weight)
+    def _of_tokens(self, labels: Tensor, logits: Tensor) -> Tensor:
+        return cross_entropy(labels, logits)
 
     def result(self) -> Tensor:
         return ops.exp(super().result())
+
+
+@register
+class WrappedMetric(PerTokenMetric):
+    """A user's function of labels and logits, as a mean over real tokens."""
+
+    def __init__(self, function: Any, name: str | None = None, **kwargs: Any) -> None:
+        self.function = keras.metrics.get(function)
+        super().__init__(name or self.function.__name__, **kwargs)
+
+    def _of_tokens(self, labels: Tensor, logits: Tensor) -> Tensor:
+        return _for_each_token(ops.cast(self.function(labels, logits), "float32"), logits)
+
+    def get_config(self) -> dict[str, Any]:
+        function = keras.saving.serialize_keras_object(self.function)
+        return {**super().get_config(), "function": function}
+
+
+def per_token_metric(metric: Any, pad_id: int) -> Any:
+    """What `Seq2Seq.compile` makes of one of its metrics."""
+    if isinstance(metric, str):
+        name, short = metric, metric.lower() in ("accuracy", "acc")
+        metric = keras.metrics.get("sparse_categorical_accuracy" if short else name)
+        metric = WrappedMetric(metric) if inspect.isfunction(metric) else metric
+        metric.name = name
+    if inspect.isfunction(metric):
+        metric = WrappedMetric(metric)
+    if isinstance(metric, PerTokenMetric):
+        metric.pad_id = pad_id
+    elif isinstance(metric, keras.metrics.MeanMetricWrapper):
+        metric.update_state = functools.partial(_update_by_tokens, metric)
+    return metric
+
+
+def _update_by_tokens(
+    metric: Any, y_true: Tensor, y_pred: Tensor, sample_weight: Tensor = None
+) -> None:
+    """Keras's metrics divide a row's weights by the batch's width. This undoes that."""
+    if sample_weight is not None:
+        sample_weight = sample_weight * ops.cast(ops.shape(y_pred)[1], "float32")
+    type(metric).update_state(metric, y_true, y_pred, sample_weight)

@@ -7,9 +7,16 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_transformer.backend.tensors import NAME, Tensor
+from keras_transformer.backend.tensors import HAS_TF_DISTRIBUTE, Tensor
 from keras_transformer.fitting.exact_fit import ExactFit
-from keras_transformer.fitting.loss import Perplexity, SequenceLoss, TokenAccuracy, per_token
+from keras_transformer.fitting.loss import (
+    Perplexity,
+    SequenceLoss,
+    TokenAccuracy,
+    per_token,
+    per_token_metric,
+)
+from keras_transformer.fitting.terms import taken_over
 
 _MEAN = "mean_with_sample_weight"
 
@@ -22,7 +29,10 @@ class _Untracked:
 
 
 class TokenFit(ExactFit):
-    _loss_by_token: _Untracked | None = None
+    """The training side of `Seq2Seq`."""
+
+    _checks_masks = False  # The loss needs no mask, and `Seq2Seq.fit` tries the graph itself.
+    _log_loss: Any = None
     _only_our_metrics: _Untracked | None = None
 
     @property
@@ -42,13 +52,14 @@ class TokenFit(ExactFit):
         groups = (arguments.pop(name, None) for name in ("metrics", "weighted_metrics"))
         chosen = [group for group in groups if group is not None]
         metrics = keras.tree.flatten(chosen) if chosen else [TokenAccuracy(), Perplexity()]
-        if NAME == "tensorflow" and arguments.get("jit_compile", "auto") == "auto":
+        metrics = [per_token_metric(metric, self.pad_id) for metric in metrics]
+        if HAS_TF_DISTRIBUTE and arguments.get("jit_compile", "auto") == "auto":
             arguments["jit_compile"] = False
         if arguments.get("auto_scale_loss", True):
             arguments["optimizer"] = self._with_loss_scaling(optimizer)
         super().compile(**arguments, weighted_metrics=metrics or None)
-        if NAME != "tensorflow":  # There, Keras's steps log a loss that is weighted by rows.
-            self._loss_by_token = _Untracked((keras.metrics.Mean(name="loss"),))
+        if not HAS_TF_DISTRIBUTE:  # Keras's own steps run, which weigh the logged loss by rows.
+            self._log_loss = taken_over(self._loss_tracker)
         ours = all(type(metric) in (TokenAccuracy, Perplexity) for metric in metrics)
         plain = ours and arguments.get("loss_weights") is None
         self._only_our_metrics = _Untracked(tuple(metrics)) if plain else None
@@ -61,8 +72,14 @@ class TokenFit(ExactFit):
         wraps = half and optimizer is not None and not scaled
         return keras.optimizers.LossScaleOptimizer(optimizer) if wraps else optimizer
 
-    def _loss_items(self, y: Any, y_pred: Any, sample_weight: Any) -> Tensor:
-        return ops.sum(self.loss._weights(y, sample_weight))
+    def _logits_part(self, y: Any) -> Any:
+        """The logits' own, out of labels or sample weights for all outputs."""
+        return y
+
+    @property
+    def _ignored_label(self) -> int | None:
+        """A label that the loss leaves out besides the padding."""
+        return getattr(self.loss, "ignore_class", None)
 
     def _tied_trunk(self) -> Any:
         raise NotImplementedError
@@ -94,17 +111,10 @@ class TokenFit(ExactFit):
         training: bool = True,
     ) -> Tensor:
         loss = super().compute_loss(x, y, y_pred, sample_weight, training)
-        if self._loss_by_token is not None:
-            self._loss_by_token.metrics[0].update_state(
-                loss, self._loss_items(y, y_pred, sample_weight)
-            )
+        if self._log_loss is not None:
+            self._log_loss(loss, self._terms.main_first(y_pred)[0].items)
         return loss
 
     def compute_metrics(self, x: Any, y: Any, y_pred: Any, sample_weight: Any = None) -> Any:
         labels = ops.maximum(y, 0)  # A loss may ignore a negative label, which no metric can read.
         return super().compute_metrics(x, labels, y_pred, self.loss._weights(y, sample_weight))
-
-    @property
-    def metrics(self) -> list[keras.Metric]:
-        metrics = super().metrics
-        return [*self._loss_by_token.metrics, *metrics[1:]] if self._loss_by_token else metrics

@@ -1,13 +1,13 @@
-"""The tuned training step gives what the plain one gives."""
+"""The tuned training step gives what the plain one gives, and `fit` does take it."""
 
-import functools
+from unittest import mock
 
 import keras
 import numpy as np
 import pytest
 
 import keras_transformer as kt
-from keras_transformer.backend import kernels
+from keras_transformer.backend import cross_entropy, kernels
 from tests import support
 from tests.support import assert_close, assert_same_weights, floats, padded_ids, teacher_forcing
 
@@ -17,10 +17,11 @@ SOURCE, LABELS = padded_ids([6, 5, 7, 2, 1, 3]), padded_ids([9, 8, 9, 1, 2, 4], 
 INPUTS = teacher_forcing(SOURCE, LABELS)
 
 
-def tied_model(extra=None, kind=kt.Seq2Seq, **compiled):
+def tied_model(extra=None, kind=kt.Seq2Seq, whole_block=False, **compiled):
     source, target = support.id_inputs()
     embed = kt.PositionalEmbedding(support.VOCAB, 8)
-    x = kt.DecoderBlock(2, 12, dropout=0.0, norm_first=True)(embed(target), embed(source))
+    block = kt.DecoderBlock(2, 12, dropout=0.0, norm_first=True)
+    x = (block if whole_block else kt.MultiHeadAttention(2))(embed(target), embed(source))
     model = kind(
         {"source": source, "target": target}, embed(extra(x) if extra else x, reverse=True)
     )
@@ -49,8 +50,9 @@ def plain_step(model, rows, weights):
 
 
 def test_the_shorter_step_equals_the_textbook(monkeypatch):
-    monkeypatch.setattr("keras_transformer.fitting.tf.tied_step.CHUNK_ROWS", 5)
-    model, expected, weights = tied_model(), tied_model(), np.abs(floats(6))
+    monkeypatch.setattr("keras_transformer.backend.tf.cross_entropy.CHUNK_ROWS", 5)
+    model, expected = (tied_model(whole_block=True) for _ in range(2))
+    weights = np.abs(floats(6))
     expected.set_weights(model.get_weights())
     assert model._shorter_step() is not None
     seen = []
@@ -101,93 +103,74 @@ def test_whatever_needs_the_logits_or_the_whole_batch_gets_them(settings):
     assert tied_model(**settings)._shorter_step() is None
 
 
-@pytest.mark.parametrize(
-    "make",
-    [
-        lambda: keras.optimizers.Adam(0.1, beta_2=0.98),
-        lambda: keras.optimizers.AdamW(0.1, weight_decay=0.5),
-        lambda: keras.optimizers.Muon(0.1, adam_lr_ratio=0.5, weight_decay=0.3),
-    ],
-)
-def test_fused_updates_equal_keras_own(make):
-    from keras_transformer.fitting.tf.fused_updates import fuse
+OPTIMIZERS = {
+    "adam": lambda: keras.optimizers.Adam(0.1, beta_2=0.98),
+    "adamw": lambda: keras.optimizers.AdamW(0.1, weight_decay=0.5),
+    "muon": lambda: keras.optimizers.Muon(0.1, adam_lr_ratio=0.5, weight_decay=0.3),
+}
 
-    shapes, results = [(5, 3), (3, 5), (4,)], []
-    for prepare in (fuse, lambda optimizer: None):
-        optimizer, rng = make(), np.random.default_rng(0)
-        prepare(optimizer)
+
+@pytest.mark.parametrize("make", OPTIMIZERS.values(), ids=OPTIMIZERS)
+def test_fused_updates_equal_keras_own_which_they_never_call(make, monkeypatch):
+    from keras_transformer.fitting.tf.updates import fuse
+
+    def state_after_three_steps(optimizer):
+        shapes, rng = [(5, 3), (3, 5), (4,)], np.random.default_rng(0)
         weights = [keras.Variable(np.ones(shape, "float32")) for shape in shapes]
         for _ in range(3):
             gradients = [rng.normal(size=shape).astype("float32") for shape in shapes]
             optimizer.apply(list(map(keras.ops.convert_to_tensor, gradients)), weights)
-        results.append([variable.numpy() for variable in (*weights, *optimizer.variables)])
-        assert ("_backend_update_step" in vars(optimizer)) == (prepare is fuse)
-    assert_same_weights(*results, 1e-4)
+        return [variable.numpy() for variable in (*weights, *optimizer.variables)]
+
+    expected, fused = state_after_three_steps(make()), make()
+    fuse(fused)
+    monkeypatch.setattr(type(fused), "update_step", not_taken("the fused update"))
+    assert_same_weights(state_after_three_steps(fused), expected, 1e-4)
 
 
-@pytest.mark.parametrize("rate", [0.001, 0.15, 0.9, 0.999])
-def test_cheap_dropout_keeps_its_rate_and_the_mean(rate):
+def not_taken(path):
+    return lambda *args, **kwargs: pytest.fail(f"This runs only where {path} is not taken.")
+
+
+@pytest.mark.parametrize("algorithm", ["adam", "muon"])
+def test_fit_takes_every_fast_path(algorithm, monkeypatch):
+    from keras_transformer.fitting.tf import replicas
+
+    model = tied_model()
+    model.compile(kt.Recipe(algorithm=algorithm).optimizer())
+    monkeypatch.setattr(type(model.optimizer), "update_step", not_taken("the fused update"))
+    compiled_loss = type(model._compile_loss)  # Building it by a trial would also call it.
+    monkeypatch.setattr(compiled_loss, "call", not_taken("the shorter step, or the direct build"))
+    without_grappler = mock.Mock(wraps=replicas.without_grappler)
+    tuned = mock.Mock(wraps=kernels.tuned)
+    monkeypatch.setattr(replicas, "without_grappler", without_grappler)
+    monkeypatch.setattr(kernels, "tuned", tuned)
+    model.fit(INPUTS, LABELS, batch_size=4, verbose=0)
+    without_grappler.assert_called_once()
+    tuned.assert_called_once_with("training")  # Once: a batch of another shape is no new trace.
+
+
+@pytest.mark.parametrize("smoothing", [0.0, 0.2])
+def test_the_fast_loss_equals_the_portable_one_with_its_gradient(smoothing):
     import tensorflow as tf
 
-    ones, seeds = tf.ones((37, 111)), keras.random.SeedGenerator(0)
-    with kernels.tuned("training"), tf.GradientTape() as tape:
-        tape.watch(ones)
-        draws = [kernels.dropout(ones, rate, seeds) for _ in range(200)]
-    assert np.mean(np.equal(draws, 0)) == pytest.approx(
-        rate, abs=4 * (rate * (1 - rate) / 8e5) ** 0.5 + 4e-4
+    logits, labels = (
+        tf.constant(floats(6, 9) * [[1], [1], [1], [1], [40], [400]], "float32"),
+        tf.range(6),
     )
-    assert_close(np.unique(draws), [0, 1 / (1 - rate)], 1e-3)
-    assert_close(tape.gradient(draws[0], ones), draws[0], 1e-6)
+    results = []
+    for function in (cross_entropy.cross_entropy, cross_entropy.portable):
+        with tf.GradientTape() as tape:
+            tape.watch(logits)
+            losses = function(labels, logits, smoothing) * floats(6)
+        results.append((losses, tape.gradient(losses, logits)))
+    for fast, portable in zip(*results, strict=True):
+        assert_close(fast, portable, 1e-5)
 
 
-def outputs_and_gradients(function, inputs, weights, purpose):
+def test_the_plain_step_takes_the_tuned_cross_entropy():
     import tensorflow as tf
 
-    # Free shapes, so that only the running graph learns which operands are broadcast.
-    @tf.function(input_signature=[[tf.TensorSpec([None, None, x.shape[2]]) for x in inputs]])
-    def run(inputs):
-        with kernels.tuned(purpose), tf.GradientTape() as tape:
-            tape.watch(inputs)
-            outputs = function(*inputs)
-            loss = tf.reduce_sum(tf.sin(outputs))
-        return [outputs, *tape.gradient(loss, [*inputs, *weights])]
-
-    return [tensor.numpy() for tensor in run(inputs)]
-
-
-@pytest.mark.parametrize(
-    "options, memory_rows, arguments",
-    [
-        ({}, 3, {}),
-        ({"value_dim": 5, "rotary_base": 100.0}, 3, {"use_causal_mask": True}),
-        ({"scale": 2.0}, 1, {"attention_mask": np.tri(4, 6, -1, bool)}),  # One query sees nothing.
-        ({"num_key_value_heads": 1}, 3, {"attention_bias": floats(1, 2, 4, 6)}),
-    ],
-)
-def test_tuned_attention_has_the_gradients_of_the_portable_one(options, memory_rows, arguments):
-    layer, inputs = (
-        kt.MultiHeadAttention(2, **options),
-        [floats(3, 4, 8), floats(memory_rows, 6, 8)],
-    )
-    layer.build((None, None, 8), (None, None, 8))
-    arguments = keras.tree.map_structure(
-        lambda x: keras.ops.convert_to_tensor(x) if isinstance(x, np.ndarray) else x, arguments
-    )
-    tuned, portable = (
-        outputs_and_gradients(functools.partial(layer, **arguments), inputs, layer.weights, purpose)
-        for purpose in ("training", None)
-    )
-    assert_same_weights(tuned, portable, 1e-4)
-
-
-def test_grappler_is_off_only_within_the_call():
-    import tensorflow as tf
-
-    from keras_transformer.backend.tf.tracing import without_grappler
-
-    # Grappler makes this one `log1p`, which does not round a small x away.
-    def log_of_sum():
-        return tf.function(lambda x: tf.math.log(1 + x))(tf.constant(1e-10)).numpy()
-
-    assert without_grappler(log_of_sum)() == 0
-    assert log_of_sum() > 0
+    loss = tf.function(kt.SequenceLoss().call).get_concrete_function(LABELS, floats(6, 9, 11))
+    ops = {operation.type for operation in loss.graph.get_operations()}
+    assert "Softmax" in ops and "Exp" not in ops

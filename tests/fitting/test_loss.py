@@ -4,7 +4,6 @@ import pytest
 from keras import ops
 
 import keras_transformer as kt
-from keras_transformer.backend import cross_entropy
 from tests import reference, support
 from tests.support import assert_close, floats, numpy, padded_ids, perturbed, teacher_forcing
 
@@ -12,9 +11,25 @@ SOURCE, LABELS = padded_ids([3, 6, 2, 4]), padded_ids([7, 6, 1, 2], seed=1)
 INPUTS, REAL = teacher_forcing(SOURCE, LABELS), LABELS != 0
 
 
+def graph(pad_id=0):
+    """One attention layer, which is quick to trace."""
+    source, target = support.id_inputs()
+    embed = kt.PositionalEmbedding(support.VOCAB, 8, pad_id=pad_id)
+    hidden = kt.MultiHeadAttention(2, name="attention")(embed(target), embed(source))
+    return {"source": source, "target": target}, embed(hidden, reverse=True)
+
+
+def expected_logs(logits, real=REAL, labels=LABELS):
+    return {
+        "loss": reference.cross_entropy(labels, logits, 0.1)[real].mean(),
+        "perplexity": np.exp(reference.cross_entropy(labels, logits)[real].mean()),
+        "accuracy": (logits.argmax(-1) == labels)[real].mean(),
+    }
+
+
 @pytest.fixture
 def model():
-    return perturbed(support.small_model())
+    return perturbed(kt.Seq2Seq(*graph()))
 
 
 def evaluate(model, inputs=INPUTS, labels=LABELS, **arguments):
@@ -23,16 +38,53 @@ def evaluate(model, inputs=INPUTS, labels=LABELS, **arguments):
 
 def test_logs_are_exact_per_real_token_whatever_the_padding(model):
     model.compile()
-    logits = numpy(model(INPUTS))
-    expected = {
-        "loss": reference.cross_entropy(LABELS, logits, 0.1)[REAL].mean(),
-        "perplexity": np.exp(reference.cross_entropy(LABELS, logits)[REAL].mean()),
-        "accuracy": (logits.argmax(-1) == LABELS)[REAL].mean(),
-    }
+    expected = expected_logs(numpy(model(INPUTS)))
     assert expected["accuracy"] > 0
     assert evaluate(model) == pytest.approx(expected, 1e-5)
     source, labels = (np.pad(ids, [(0, 0), (0, 5)]) for ids in (SOURCE, LABELS))
     assert evaluate(model, teacher_forcing(source, labels), labels) == pytest.approx(expected, 1e-5)
+
+
+def masked_accuracy(labels, logits):
+    """One value for the whole batch, as TensorFlow's tutorial has it."""
+    real = ops.cast(ops.not_equal(labels, 0), "float32")
+    right = ops.equal(ops.cast(labels, "int32"), ops.cast(ops.argmax(logits, 2), "int32"))
+    return ops.sum(ops.cast(right, "float32") * real) / ops.sum(real)
+
+
+def test_a_token_counts_the_same_in_a_narrow_batch_as_in_a_wide_one(model):
+    likeliest = numpy(model(INPUTS))[..., 1:].argmax(-1) + 1
+    labels = np.where(REAL & (np.arange(4) >= 2)[:, None], likeliest, LABELS).astype("int32")
+    model.compile(metrics=[kt.Perplexity(), kt.TokenAccuracy(), "acc", masked_accuracy])
+    narrow = {"source": SOURCE[2:], "target": INPUTS["target"][2:, :2]}, labels[2:, :2]
+    wide = {name: ids[:2] for name, ids in INPUTS.items()}, labels[:2]
+    logs = model.evaluate((batch for batch in (wide, narrow)), steps=2, verbose=0, return_dict=True)
+    expected = expected_logs(numpy(model(INPUTS)), labels=labels)
+    expected |= dict.fromkeys(["acc", "masked_accuracy"], expected["accuracy"])
+    assert logs == pytest.approx(expected, 1e-5)
+
+
+@pytest.mark.parametrize("kind", [keras.Model, kt.Seq2Seq])
+@pytest.mark.parametrize("padding", [0, -100])
+def test_our_loss_and_metrics_leave_padding_out_in_any_model(kind, padding):
+    model, labels = perturbed(kind(*graph())), np.where(REAL, LABELS, padding)
+    loss, metrics = kt.SequenceLoss(pad_id=padding), [kt.TokenAccuracy(), kt.Perplexity()]
+    model.compile(keras.optimizers.SGD(0.0), loss, metrics=metrics)
+    logs = {name: last for name, (last,) in model.fit(INPUTS, labels, verbose=0).history.items()}
+    assert logs == pytest.approx(expected_logs(numpy(model(INPUTS))), 1e-5)
+    assert np.isfinite(model.get_weights()[0]).all()
+
+
+def test_where_the_padding_is_another_id_label_0_counts(tmp_path):
+    model = perturbed(kt.Seq2Seq(*graph(pad_id=5), pad_id=5))
+    model.compile("sgd", kt.SequenceLoss(pad_id=-100))
+    model.save(tmp_path / "m.keras")
+    model, labels = (
+        keras.saving.load_model(tmp_path / "m.keras"),
+        np.where(LABELS == 9, -100, LABELS),
+    )
+    expected = expected_logs(numpy(model(INPUTS)), (LABELS != 5) & (LABELS != 9))
+    assert evaluate(model, labels=labels) == pytest.approx(expected, 1e-5)
 
 
 @pytest.mark.parametrize("shape", [(4,), (4, 7)])
@@ -85,25 +137,6 @@ def test_a_loss_on_probabilities_is_refused(model):
         model.compile(loss="sparse_categorical_crossentropy")
 
 
-@pytest.mark.tensorflow
-@pytest.mark.parametrize("smoothing", [0.0, 0.2])
-def test_the_fast_loss_equals_the_portable_one_with_its_gradient(smoothing):
-    import tensorflow as tf
-
-    logits, labels = (
-        tf.constant(floats(6, 9) * [[1], [1], [1], [1], [40], [400]], "float32"),
-        tf.range(6),
-    )
-    results = []
-    for function in (cross_entropy.cross_entropy, cross_entropy.portable):
-        with tf.GradientTape() as tape:
-            tape.watch(logits)
-            losses = function(labels, logits, smoothing) * floats(6)
-        results.append((losses, tape.gradient(losses, logits)))
-    for fast, portable in zip(*results, strict=True):
-        assert_close(fast, portable, 1e-5)
-
-
 def test_an_all_padding_row_gives_finite_outputs_and_gradients_in_float16():
     model = support.small_model(dtype="mixed_float16")
     model.compile(keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(0.1), initial_scale=8.0))
@@ -124,8 +157,7 @@ def test_float16_layers_get_loss_scaling():
 def test_lora_trains_only_its_factors_and_is_merged_on_saving(model, tmp_path):
     for weight in model.weights:
         weight.trainable = False
-    block = next(layer for layer in model.layers if isinstance(layer, kt.DecoderBlock))
-    dense = block.self_attention.value_dense
+    dense = model.get_layer("attention").value_dense
     dense.enable_lora(2)
     assert {w.name for w in model.trainable_weights} == {"lora_kernel_a", "lora_kernel_b"}
     model.compile(keras.optimizers.SGD(0.5))

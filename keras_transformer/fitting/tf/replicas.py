@@ -9,11 +9,58 @@ import tensorflow as tf
 from keras_transformer.backend import kernels
 from keras_transformer.backend.tf.tracing import without_grappler
 from keras_transformer.errors import InputError
+from keras_transformer.fitting.terms import Term
 from keras_transformer.fitting.tf.updates import Updates
 
 Logs = dict[str, tf.Tensor]
 
 _STREAM_STRIDE = 1_000_003
+
+
+class ReplicaSteps:
+    """The methods of a Keras model that `ExactFit` replaces. They hand the work to `Replicas`."""
+
+    distribute_strategy: Any
+    train_function: Any
+    test_function: Any
+    predict_function: Any
+    _replicas: "Replicas"
+
+    def _renew_steps(self: Any) -> None:
+        self._replicas = Replicas(self)
+
+    def train_step(self, data: Any) -> Logs:
+        return self._replicas.train_step(data)
+
+    def test_step(self, data: Any) -> Logs:
+        return self._replicas.test_step(data)
+
+    def make_train_function(self, force: bool = False) -> None:
+        if self.train_function is None or force:
+            self.train_function = self._replicas.train_function()
+        self._replicas.separate_random_streams()
+
+    def make_test_function(self, force: bool = False) -> None:
+        if self.test_function is None or force:
+            self.test_function = self._replicas.test_function()
+
+    def make_predict_function(self: Any, force: bool = False) -> None:
+        if self.distribute_strategy.num_replicas_in_sync == 1:
+            super().make_predict_function(force)  # type: ignore[misc]
+        elif self.predict_function is None or force:
+            self.predict_function = Replicas(self).predict_function()
+
+    # Private in Keras. Its own averages the first batch over the replicas, and so crashes.
+    def _maybe_symbolic_build(self: Any, iterator: Any = None, data_batch: Any = None) -> None:
+        if self._replicas.built:
+            return
+        if iterator is not None:
+            _, _, batches = next(iter(iterator))
+            data_batch = self._replicas.first_local(next(batches, None))
+        with self.distribute_strategy.scope():
+            self._build_loss_and_metrics()
+            self._symbolic_build(data_batch=data_batch)
+        self._replicas.built = True
 
 
 class Replicas:
@@ -61,28 +108,29 @@ class Replicas:
     def _share_of_loss(
         self, x: Any, y: Any, y_pred: Any, sample_weight: Any, training: bool
     ) -> tuple[tf.Tensor, tf.Tensor]:
-        """This replica's term of the whole batch's loss, and the whole batch's count of items.
+        """This replica's share of the whole batch's loss, and the whole batch's count of items.
 
-        Keras gives each replica's mean an equal share. Here the loss proper counts by its items
+        Keras gives each replica's mean an equal share. Here each output's loss counts by its items
         (tokens, say), and the regularizers, which are means over rows, by the rows.
         """
-        model = self._model
+        model, count = self._model, self._count
+        model._terms.latest.clear()
         loss = model._compute_loss(x, y, y_pred, sample_weight, training=training)
-        rows = tf.shape(next(part for part in tf.nest.flatten(x) if part is not None))[0]
-        own = tf.stack([model._loss_items(y, y_pred, sample_weight), tf.cast(rows, tf.float32)])
-        total = own
-        if self._count > 1:
+        main, *others = model._terms.main_first(y_pred)
+        items = main.items
+        if count > 1:
             # Read before the all-reduce, during which another replica resets the layers' losses.
             penalties = [tf.reduce_sum(tf.cast(term, loss.dtype)) for term in model.losses]
-            penalty = sum(penalties, tf.zeros_like(loss)) / self._count
-            total = tf.distribute.get_replica_context().all_reduce("SUM", own)
-            by_items, by_rows = tf.unstack(tf.math.divide_no_nan(own, total) * self._count)
-            if getattr(model.loss, "reduction", None) == "sum":
-                by_items = 1.0
-            loss = _times(loss - penalty, by_items) + _times(penalty, by_rows)
-        # The tracker sums over replicas, so that it logs the sum of the terms.
-        model._loss_tracker.update_state(loss * self._count, sample_weight=total[0] / self._count)
-        return loss, total[0]
+            rows = tf.shape(next(part for part in tf.nest.flatten(x) if part is not None))[0]
+            penalty = sum(penalties, tf.zeros_like(loss)) / count
+            others.append(Term(penalty, tf.cast(rows, tf.float32)))
+            others = [term._replace(value=tf.cast(term.value, loss.dtype)) for term in others]
+            # What a model's own `compute_loss` adds goes with the main term.
+            main = main._replace(value=loss - sum(term.value for term in others))
+            loss, items = _shared_out([main, *others], count)
+        # The tracker sums over replicas, so that it logs the sum of their shares.
+        model._loss_tracker.update_state(loss * count, sample_weight=items / count)
+        return loss, items
 
     def train_function(self) -> Callable[[Iterator[Any]], Logs]:
         updates = self._updates = Updates(self._model)
@@ -173,9 +221,17 @@ def _has_accelerator() -> bool:
     return any(device.device_type != "CPU" for device in tf.config.get_visible_devices())
 
 
-def _times(value: tf.Tensor, share: Any) -> tf.Tensor:
-    """A replica with an empty batch has no share, and its mean may be NaN."""
-    return tf.math.multiply_no_nan(value, tf.cast(share, value.dtype))
+def _shared_out(terms: list[Term], count: int) -> tuple[tf.Tensor, tf.Tensor]:
+    """The terms' sum, each by this replica's share of its items; and all items of the first."""
+    own = tf.stack([term.items for term in terms])
+    total = tf.distribute.get_replica_context().all_reduce("SUM", own)
+    shares = tf.unstack(tf.math.divide_no_nan(own, total) * count)
+    # A replica with an empty batch has no share, and its mean may be NaN.
+    parts = (
+        tf.math.multiply_no_nan(term.value, tf.cast(share if term.is_mean else 1, term.value.dtype))
+        for term, share in zip(terms, shares, strict=True)
+    )
+    return sum(parts), total[0]
 
 
 def _without_optionals(data: Any) -> Any:
