@@ -40,7 +40,7 @@ def command(*arguments: object, stdin: str | None = None) -> str:
     words = [str(argument) for argument in arguments]
     print(f"\n$ keras-transformer {shlex.join(words)}", flush=True)
     output = None if stdin is None else subprocess.PIPE
-    program = [sys.executable, "-m", "keras_transformer", *words]
+    program = [sys.executable, "-m", "keras_transformer_command", *words]
     return subprocess.run(program, input=stdin, stdout=output, text=True, check=True).stdout
 
 

@@ -6,28 +6,19 @@ import io
 import json
 import logging
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 import keras
 import numpy as np
 from keras import ops
 
-from keras_transformer.errors import TrainingError
+from keras_transformer.errors import TrainingError, cause
 from keras_transformer.paths import replacing
+from keras_transformer.training.progress import Progress
 
 log = logging.getLogger("keras_transformer")
-
-
-@dataclasses.dataclass
-class Progress:
-    """Where a run stands. The step also fixes the position in the data."""
-
-    step: int = 0
-    seconds: float = 0.0
-    best: float | None = None  # The best dev score so far, signed so that higher is better.
-    stale: int = 0  # Evaluations since then.
-    history: list[dict[str, float]] = dataclasses.field(default_factory=list)
 
 
 def _variables(model: keras.Model) -> list[keras.Variable]:
@@ -39,11 +30,18 @@ def snapshot(model: keras.Model) -> list[np.ndarray]:
     return [ops.convert_to_numpy(variable) for variable in _variables(model)]
 
 
+def progress_in(data: bytes) -> Progress:
+    with np.load(io.BytesIO(data), allow_pickle=False) as stored:
+        try:
+            return Progress(**json.loads(stored["progress"].tobytes()))
+        except (ValueError, TypeError, RecursionError) as error:
+            raise TrainingError(f"A checkpoint's record cannot be read: {cause(error)}") from None
+
+
 def restore(model: keras.Model, data: bytes) -> Progress:
     variables = _variables(model)
     with np.load(io.BytesIO(data), allow_pickle=False) as stored:
         arrays = [stored[f"arr_{index}"] for index in range(len(stored.files) - 1)]
-        progress = Progress(**json.loads(stored["progress"].tobytes()))
     if [array.shape for array in arrays] != [tuple(variable.shape) for variable in variables]:
         raise TrainingError(
             "The checkpoint does not fit this model and optimizer. Resume on the Keras backend "
@@ -51,7 +49,7 @@ def restore(model: keras.Model, data: bytes) -> Progress:
         )
     for variable, array in zip(variables, arrays, strict=True):
         variable.assign(array)
-    return progress
+    return progress_in(data)
 
 
 class Checkpoints:
@@ -83,20 +81,24 @@ class Checkpoints:
                 log.warning("The disk is full, so %s makes room.", older[0])
                 older[0].unlink()
 
-    def newest(self) -> bytes | None:
-        """The newest checkpoint that is whole. Damaged ones are reported and set aside."""
+    def whole(self) -> Iterator[tuple[Path, bytes]]:
+        """Those that are whole, newest first. Damaged ones are reported and set aside."""
         for file in reversed(self._files()):
             data = file.read_bytes()
-            if _is_whole(data):
-                return data
-            log.warning("Checkpoint %s is damaged, so the run goes back to the one before.", file)
-            file.replace(file.with_suffix(".damaged"))
-        return None
+            if is_whole_archive(io.BytesIO(data), "progress.npy"):
+                yield file, data
+            else:
+                log.warning("Checkpoint %s is damaged, so the run does without it.", file)
+                file.replace(file.with_suffix(".damaged"))
+
+    def newest(self) -> bytes | None:
+        return next((data for _, data in self.whole()), None)
 
 
-def _is_whole(data: bytes) -> bool:
+def is_whole_archive(stream: BinaryIO, member: str) -> bool:
+    """Whether this is a zip file, as `.npz` and `.keras` files are, whose checksums hold."""
     try:
-        with zipfile.ZipFile(io.BytesIO(data)) as archive:
-            return archive.testzip() is None and "progress.npy" in archive.namelist()
+        with zipfile.ZipFile(stream) as archive:
+            return archive.testzip() is None and member in archive.namelist()
     except Exception:  # Damage surfaces as almost any kind of error.
         return False

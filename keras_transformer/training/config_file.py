@@ -3,6 +3,7 @@
 import dataclasses
 import difflib
 import json
+import reprlib
 import tomllib
 import typing
 from collections.abc import Collection
@@ -12,8 +13,8 @@ from typing import Any
 from keras_transformer.errors import InputError
 from keras_transformer.model.presets import TransformerConfig
 from keras_transformer.text.corpus.lines import read_lines
-from keras_transformer.training import format_1
 from keras_transformer.training.recipe import Recipe
+from keras_transformer.training.run_folder import completed
 
 _SECTIONS = {"model": TransformerConfig, "recipe": Recipe}
 _RECORDS = ("format_version", "data", "init")  # Also in a run's own config.json, and not settings.
@@ -29,11 +30,12 @@ def read_config(
         preset: Takes the place of the file's `preset`.
         default: The preset where neither names one.
     """
-    settings = format_1.completed(_parse(Path(path)))
+    settings = completed(_parse(Path(path)))
     records = _RECORDS if "format_version" in settings else ()
     _check_keys(settings, ["preset", *_SECTIONS, *records], f"{path}")
     model, recipe = (_section(settings, name, f"[{name}] of {path}") for name in _SECTIONS)
-    name = preset or str(settings.get("preset", default))
+    name = preset or settings.get("preset", default)
+    name = name if isinstance(name, str) else reprlib.repr(name)
     shape = "tiny" if name == "fine-tune" else name  # Fine-tuning keeps its model's own.
     return TransformerConfig.preset(shape, **model), Recipe.preset(name, **recipe)
 
@@ -46,18 +48,21 @@ def _parse(path: Path) -> dict[str, Any]:
         return json.loads(text) if is_json else tomllib.loads(text)
     except ValueError as error:
         raise InputError(f"{path} is not valid {'JSON' if is_json else 'TOML'}: {error}") from None
+    except RecursionError:
+        raise InputError(f"{path} is nested too deeply. Settings go two levels deep.") from None
 
 
 def _section(settings: dict[str, Any], name: str, where: str) -> dict[str, Any]:
     section = settings.get(name) or {}
     if not isinstance(section, dict):
-        raise InputError(f"{where} must be a table of settings. Received: {section!r}")
+        raise InputError(f"{where} must be a table of settings, not {reprlib.repr(section)}.")
     types = typing.get_type_hints(_SECTIONS[name])
     _check_keys(section, types, where)
     for key, value in section.items():
         allowed = typing.get_args(types[key]) or (types[key],)
         if type(value) not in allowed and not (type(value) is int and float in allowed):
-            raise InputError(f"`{key}` in {where} must be {allowed[0].__name__}, not {value!r}.")
+            wanted, given = allowed[0].__name__, reprlib.repr(value)
+            raise InputError(f"`{key}` in {where} must be {wanted}, not {given}.")
     return section
 
 

@@ -1,5 +1,6 @@
 """What a run needs before its first step: a record of its data, tokenizers and a model."""
 
+import collections
 import hashlib
 import itertools
 import json
@@ -13,7 +14,7 @@ from keras_transformer.backend.tensors import nested_layers
 from keras_transformer.errors import InputError
 from keras_transformer.model.seq2seq import Seq2Seq
 from keras_transformer.paths import replacing
-from keras_transformer.text.corpus.pairs import as_pairs
+from keras_transformer.text.corpus.pairs import Corpus, as_pairs
 from keras_transformer.text.token_store import TokenStore
 from keras_transformer.text.tokenizers.sentencepiece import Tokenizer
 from keras_transformer.training.recipe import Recipe
@@ -34,13 +35,36 @@ def rereadable(given: Any, name: str) -> Pairs:
     return pairs
 
 
-def data_record(pairs: Pairs) -> dict[str, Any]:
-    """Identifies a corpus by its text, so that its files may move or be compressed."""
-    digest, count = hashlib.sha256(), 0
-    for source, target in pairs:
-        digest.update(f"{source}\0{target}\0".encode(errors="replace"))
-        count += 1
-    return {"pairs": count, "sha256": digest.hexdigest()}
+def recorded(pairs: Pairs, name: str) -> tuple[Pairs, dict[str, Any]]:
+    """Identifies a corpus by its text, so that its files may move or be compressed.
+
+    Returns:
+        The same pairs, of which each later pass ends in an error unless it gave that very text;
+        and the record.
+    """
+    record: dict[str, Any] = {}
+
+    def read() -> Iterator[tuple[str, str]]:
+        digest, count = hashlib.sha256(), 0
+        for source, target in pairs:
+            digest.update(f"{source}\0{target}\0".encode(errors="replace"))
+            count += 1
+            yield source, target
+        seen = {"pairs": count, "sha256": digest.hexdigest()}
+        if record and record != seen:
+            raise InputError(
+                f"The {name} changed while the run was reading them (first {record['pairs']:,} "
+                f"pairs, then {count:,}). Start it again once their files are complete."
+            )
+        record.update(seen)
+
+    collections.deque(read(), maxlen=0)
+    return Corpus(read, name), record
+
+
+def first_of(pairs: Pairs, count: int) -> list[tuple[str, str]]:
+    """Reads on to the end, where a change in the text shows."""
+    return [pair for number, pair in enumerate(pairs) if number < count]
 
 
 def weights_record(model: Seq2Seq) -> dict[str, Any]:

@@ -29,7 +29,6 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 
 _DEFAULT_EPOCHS = 5
-_MOST_WARMUP = 0.3  # Of an annealed run.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -152,12 +151,3 @@ class Recipe:
             ema_momentum=self.ema_momentum or 0.99,
             gradient_accumulation_steps=self.accumulation if self.accumulation > 1 else None,
         )
-
-    def _rate(self, step: int, spent: float) -> float:
-        """For the update after `step` others, with the share `spent` of the budget used."""
-        if self.schedule == "inverse_sqrt":
-            progress = (step + 1) / self.warmup_steps
-            return self.learning_rate * min(progress, progress**-0.5)
-        warm = min(max((step + 1) / self.warmup_steps, spent / _MOST_WARMUP), 1.0)
-        cooled = max(spent - _MOST_WARMUP, 0.0) / (1 - _MOST_WARMUP)
-        return self.learning_rate * warm * (1 + math.cos(math.pi * min(cooled, 1.0))) / 2

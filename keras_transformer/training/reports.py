@@ -8,11 +8,11 @@ import sys
 import time
 from pathlib import Path
 
-from keras_transformer.backend.tensors import NAME
+from keras_transformer.backend.tensors import HAS_TF_SUMMARY
 from keras_transformer.paths import replacing
+from keras_transformer.training.progress import Row
 
-Row = dict[str, float]
-
+_LOG = "log.csv"
 _BAR_WIDTH = 20
 _CURVES = {
     "Loss per token": ("loss", "val_loss"),
@@ -61,14 +61,25 @@ def summary(row: Row) -> str:
 
 def write_reports(folder: Path, history: list[Row]) -> None:
     """Rewrites the log and the picture whole, so that a resumed run repeats no row."""
-    with replacing(folder / "log.csv") as partial, partial.open("w", newline="") as file:
+    with replacing(folder / _LOG) as partial, partial.open("w", newline="") as file:
         writer = csv.DictWriter(file, list(dict.fromkeys(key for row in history for key in row)))
         writer.writeheader()
         writer.writerows({key: f"{value:.9g}" for key, value in row.items()} for row in history)
     with replacing(folder / "curves.png") as partial:
         _draw_curves(history, partial)
-    if NAME == "tensorflow" and importlib.util.find_spec("tensorboard"):
+    if HAS_TF_SUMMARY and importlib.util.find_spec("tensorboard"):
         _write_events(folder / "tensorboard", history[-1])
+
+
+def read_log(folder: Path) -> list[Row]:
+    """The evaluations that a run has logged; none if its log is missing or damaged."""
+    try:
+        with (folder / _LOG).open(newline="") as file:
+            lines = list(csv.DictReader(file))
+        rows = [{name: float(value) for name, value in line.items() if value} for line in lines]
+    except (FileNotFoundError, ValueError, TypeError, csv.Error):
+        return []
+    return rows if all({"step", "epoch", "minutes"} <= row.keys() for row in rows) else []
 
 
 def _draw_curves(history: list[Row], path: Path) -> None:

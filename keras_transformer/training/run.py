@@ -2,10 +2,10 @@
 
 import contextlib
 import dataclasses
-import itertools
+import functools
 import json
 import signal
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,19 +16,20 @@ from keras_transformer.fitting.callbacks import KeepRawWeights
 from keras_transformer.fitting.cluster import Cluster
 from keras_transformer.fitting.loss import SequenceLoss
 from keras_transformer.model.presets import TransformerConfig, build_transformer
-from keras_transformer.model.saving import MODEL_FILE, load_model
+from keras_transformer.model.saving import load_model
 from keras_transformer.model.seq2seq import Seq2Seq
-from keras_transformer.paths import local_path
+from keras_transformer.paths import MODEL_FILE, local_path
 from keras_transformer.text.batching import Batches
 from keras_transformer.text.dataset import by_epoch, from_position
 from keras_transformer.text.tokenizers.sentencepiece import Tokenizer
-from keras_transformer.training import checkpoints, preparation, run_folder
-from keras_transformer.training.budget import Budget
-from keras_transformer.training.checkpoints import Checkpoints, Progress
-from keras_transformer.training.publisher import DEV_SENTENCES, Publisher
+from keras_transformer.training import best_model, checkpoints, preparation, run_folder
+from keras_transformer.training.checkpoints import Checkpoints
+from keras_transformer.training.progress import Budget, Progress
 from keras_transformer.training.recipe import Recipe
 from keras_transformer.training.reports import ProgressBar, show
 from keras_transformer.training.supervisor import Outputs, Stopped, Supervisor
+
+DEV_SENTENCES = 2000  # Those that are translated at each evaluation.
 
 
 def train(
@@ -45,7 +46,7 @@ def train(
 ) -> Path:
     """Trains a translator in the folder `out`, or resumes the run that is there.
 
-    It seeds Python's, NumPy's and the backend's global replays from the recipe.
+    It seeds Python's, NumPy's and the backend's global generators from the recipe.
 
     Args:
         pairs: `(source, target)` strings: a list, `read_pairs(...)` or a `tf.data.Dataset`.
@@ -67,23 +68,29 @@ def train(
     if recipe.patience and dev_pairs is None:
         raise InputError("Early stopping (`patience`) needs a dev set: give --dev-pairs.")
     _refuse_other_schedules(callbacks)
+    folder, cluster = local_path(out), Cluster(strategy)
+    pairs, record = preparation.recorded(preparation.rereadable(pairs, "pairs"), "training pairs")
+    data = {"train": record, "dev": None}
+    if dev_pairs is not None:
+        dev_pairs = preparation.rereadable(dev_pairs, "dev_pairs")
+        dev_pairs, data["dev"] = preparation.recorded(dev_pairs, "dev pairs")
     run = _Run(
-        folder=local_path(out),
-        pairs=preparation.rereadable(pairs, "pairs"),
-        dev_pairs=None if dev_pairs is None else preparation.rereadable(dev_pairs, "dev_pairs"),
+        folder=folder,
+        pairs=pairs,
+        dev_pairs=dev_pairs,
         config=TransformerConfig.preset(config) if isinstance(config, str) else config,
         recipe=recipe,
         init=None if init is None else _initial_model(init),
-        cluster=Cluster(strategy),
+        cluster=cluster,
         verbose=verbose,
     )
     try:
-        with run.cluster.reporting_lost_workers(), run.claimed() as claimed:
-            claimed.go(callbacks)
+        with cluster.reporting_lost_workers(), contextlib.ExitStack() as lock:
+            run.go(data, lock, callbacks)
     except Stopped as stop:
         signal.raise_signal(stop.number)  # Now for what it would have done.
         raise TrainingError("The run was stopped by a signal. Run it again to resume.") from None
-    return run.folder / MODEL_FILE
+    return folder / MODEL_FILE
 
 
 def _refuse_other_schedules(callbacks: Sequence[keras.callbacks.Callback]) -> None:
@@ -100,7 +107,7 @@ def _initial_model(init: Seq2Seq | str | Path) -> Seq2Seq:
     return model
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class _Run:
     folder: Path
     pairs: preparation.Pairs
@@ -111,32 +118,55 @@ class _Run:
     cluster: Cluster
     verbose: bool
 
-    @contextlib.contextmanager
-    def claimed(self) -> Iterator["_Run"]:
-        """Locks the folder and gives its run, once it is clear that all workers mean that one."""
-        settings = self._settings()
+    def go(
+        self, data: dict[str, Any], lock: contextlib.ExitStack, callbacks: Sequence[Any]
+    ) -> None:
+        settings = self._settings(data)
         if len(set(self.cluster.gather(preparation.settings_digest(settings)))) > 1:
             raise InputError("The workers have different data or settings. Give all the same.")
-        with contextlib.ExitStack() as stack:
+        kept, finished_at = json.loads(self._on_chief(lambda: self._claim(settings, lock)))
+        if kept:
+            listed = ", ".join(f"{name}={value}" for name, value in kept.items())
+            self._say(f"The run keeps the defaults of the release that began it: {listed}.")
+            self.recipe = self.recipe.replace(**kept)
+        if finished_at:
+            self._say_finished(finished_at)
+        else:
+            self._train(callbacks)
+        if self.cluster.is_chief:
+            self._say(f"The model is {self.folder / MODEL_FILE}")
 
-            def claim() -> bytes:
-                stack.enter_context(run_folder.locked(self.folder))
-                return json.dumps(run_folder.claim(self.folder, settings)).encode()
-
-            if kept := json.loads(self._on_chief(claim)):
-                listed = ", ".join(f"{name}={value}" for name, value in kept.items())
-                self._say(f"The run keeps the defaults of the release that began it: {listed}.")
-            yield dataclasses.replace(self, recipe=self.recipe.replace(**kept))
-
-    def _settings(self) -> dict[str, Any]:
+    def _settings(self, data: dict[str, Any]) -> dict[str, Any]:
         unit, amount = self.recipe.budget
-        dev = None if self.dev_pairs is None else preparation.data_record(self.dev_pairs)
         return {
             "model": None if self.init else dataclasses.asdict(self.config),
             "recipe": {**dataclasses.asdict(self.recipe), unit: amount},
-            "data": {"train": preparation.data_record(self.pairs), "dev": dev},
+            "data": data,
             "init": self.init and preparation.weights_record(self.init),
         }
+
+    def _claim(self, settings: dict[str, Any], lock: contextlib.ExitStack) -> bytes:
+        """Takes the folder. Gives changes to the recipe, and the last step if all is done."""
+        lock.enter_context(run_folder.locked(self.folder))
+        record, kept = run_folder.record_for(self.folder, settings)
+        finished_at = None
+        if self._checkpoints.newest() is None:
+            finished_at = best_model.finished_at(self.folder, self.recipe, self._metric)
+        if not finished_at:
+            run_folder.write_record(self.folder, record)
+        return json.dumps([kept, finished_at]).encode()
+
+    @property
+    def _checkpoints(self) -> Checkpoints:
+        return Checkpoints(self.folder / "checkpoints", self.recipe.keep_checkpoints)
+
+    @functools.cached_property
+    def _scored_pairs(self) -> list[tuple[str, str]]:
+        return preparation.first_of(self.dev_pairs or (), DEV_SENTENCES)
+
+    @property
+    def _metric(self) -> str:
+        return preparation.usable_metric(self.recipe, self._scored_pairs)
 
     def _on_chief(self, action: Callable[[], bytes | None]) -> bytes:
         """Runs `action` on the chief, and gives every worker its result, or its refusal."""
@@ -155,29 +185,27 @@ class _Run:
         if self.verbose:
             show(f"{text}\n")
 
-    def go(self, callbacks: Sequence[keras.callbacks.Callback]) -> None:
+    def _say_finished(self, step: int) -> None:
+        self._say(f"The run in {self.folder} is already finished, at step {step}.")
+
+    def _train(self, callbacks: Sequence[keras.callbacks.Callback]) -> None:
         model = self._model()
         batches = self._batches(self.pairs, model, "training pairs")
-        metric = preparation.usable_metric(self.recipe, self._scored_pairs())
-        budget = Budget(self.recipe.replace(metric=metric), len(batches))
+        budget = Budget(self.recipe.replace(metric=self._metric), len(batches))
         preparation.allow_for_long_targets(model, batches.store)
-        store = Checkpoints(self.folder / "checkpoints", self.recipe.keep_checkpoints)
-        progress = self._resume(model, store)
-        outputs = self._outputs(model, store) if self.cluster.is_chief else None
+        outputs = self._outputs(model, budget) if self.cluster.is_chief else None
+        data = self._on_chief(self._checkpoints.newest)
+        progress = checkpoints.restore(model, data) if data else Progress()
         if budget.is_over(progress):
-            self._say(f"The run in {self.folder} is already finished, at step {progress.step}.")
+            self._say_finished(progress.step)
         else:
             self._announce(model, batches, progress)
-            if metric != self.recipe.metric:
-                self._say(
-                    "The dev references are too short for BLEU, so chrF picks the best model."
-                )
             supervisor = Supervisor(budget, progress, self.cluster, outputs)
             with supervisor.catching_signals():
                 self._fit(model, batches, budget, progress, [supervisor, *callbacks])
             early = " Stopped early: no new best." if budget.out_of_patience(progress) else ""
             self._say(f"Finished at step {progress.step}.{early}")
-        self._on_chief(lambda: self._leave_model(outputs))
+        self._on_chief(outputs.best.save if outputs else lambda: None)
 
     def _model(self) -> Seq2Seq:
         recipe, strategy = self.recipe, self.cluster.strategy
@@ -215,26 +243,24 @@ class _Run:
             name,
         )
 
-    def _resume(self, model: Seq2Seq, store: Checkpoints) -> Progress:
-        data = self._on_chief(store.newest)
-        return checkpoints.restore(model, data) if data else Progress()
-
-    def _scored_pairs(self) -> list[tuple[str, str]]:
-        return list(itertools.islice(self.dev_pairs or (), DEV_SENTENCES))
-
-    def _outputs(self, model: Seq2Seq, store: Checkpoints) -> Outputs:
+    def _outputs(self, model: Seq2Seq, budget: Budget) -> Outputs:
+        best = best_model.BestModel(model, self.folder, self._scored_pairs, budget)
+        best.take_over(self._checkpoints)
         bar = ProgressBar() if self.verbose else None
-        return Outputs(self.folder, store, Publisher(model, self.folder, self._scored_pairs()), bar)
+        return Outputs(self.folder, self._checkpoints, best, bar)
 
     def _announce(self, model: Seq2Seq, batches: Batches, progress: Progress) -> None:
+        assert model.tokenizer is not None
         unit, amount = self.recipe.budget
         self._say(
             f"Training {model.count_params():,} parameters for {amount:g} {unit} on "
             f"{len(batches.store):,} pairs ({len(batches):,} batches an epoch), with a vocabulary "
-            f"of {model.translator.tokenizer.vocab_size:,}, on {self.cluster.replicas} device(s)."
+            f"of {model.tokenizer.vocab_size:,}, on {self.cluster.replicas} device(s)."
         )
         if progress.step:
             self._say(f"Resuming from step {progress.step}")
+        if self._metric != self.recipe.metric:
+            self._say("The dev references are too short for BLEU, so chrF picks the best model.")
 
     def _fit(
         self, model: Seq2Seq, batches: Batches, budget: Budget, progress: Progress, callbacks: Any
@@ -261,12 +287,3 @@ class _Run:
             fit(rest, progress.step // period + 1)
         if not model.stop_training:
             fit(period, 2**31 - 1)
-
-    def _leave_model(self, outputs: Outputs | None) -> None:
-        assert outputs is not None
-        publisher = outputs.publisher
-        if publisher.unsaved is None and not publisher.path.exists():  # It has been deleted.
-            publisher.take_weights()
-            publisher.keep()
-        publisher.save()
-        self._say(f"The model is {publisher.path}")

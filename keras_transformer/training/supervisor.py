@@ -17,9 +17,9 @@ import numpy as np
 from keras_transformer.backend.tensors import reseed_dropout
 from keras_transformer.errors import TrainingError
 from keras_transformer.fitting.cluster import Cluster
-from keras_transformer.training.budget import Budget
-from keras_transformer.training.checkpoints import Checkpoints, Progress, snapshot
-from keras_transformer.training.publisher import Publisher
+from keras_transformer.training.best_model import BestModel
+from keras_transformer.training.checkpoints import Checkpoints, snapshot
+from keras_transformer.training.progress import Budget, Progress
 from keras_transformer.training.reports import ProgressBar, summary, write_reports
 
 _SEED_STRIDE = 1_000_003
@@ -41,7 +41,7 @@ class Outputs:
 
     folder: Path
     checkpoints: Checkpoints
-    publisher: Publisher
+    best: BestModel
     bar: ProgressBar | None
 
 
@@ -80,7 +80,7 @@ class Supervisor(keras.callbacks.Callback):
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         if batch % self._recipe.accumulation == 0:
-            self._rate = self._recipe._rate(self.progress.step, self._budget.spent(self.progress))
+            self._rate = self._budget.rate(self.progress)
             self.model.optimizer.learning_rate = self._rate
             reseed_dropout(self._recipe.seed * _SEED_STRIDE + self.progress.step)
 
@@ -119,8 +119,8 @@ class Supervisor(keras.callbacks.Callback):
         signalled = self._agree_on_time_and_signal()
         row = {"step": progress.step, "epoch": self._budget.epochs_at(progress.step)}
         row.update(minutes=progress.seconds / 60, learning_rate=self._rate)
-        progress.history.append({**row, **{name: float(value) for name, value in logs.items()}})
-        self._report(is_best=self._rank(progress.history[-1]))
+        row.update({name: float(value) for name, value in logs.items()})
+        self._report(is_best=progress.add(row, self._recipe.metric))
         if self._budget.is_over(progress):
             self.model.stop_training = True
         elif signalled:
@@ -130,31 +130,19 @@ class Supervisor(keras.callbacks.Callback):
     def _dev_scores(self) -> dict[str, float]:
         scores: dict[str, float] = {}
         if self._outputs:
-            self._outputs.publisher.take_weights()
-            scores = self._outputs.publisher.dev_scores()
+            self._outputs.best.take_weights()
+            scores = self._outputs.best.dev_scores()
         names = ("val_bleu", "val_chrf")
         present, *values = self._cluster.total([bool(scores), *(scores.get(n, 0) for n in names)])
         return dict(zip(names, map(float, values), strict=True)) if present else {}
 
-    def _rank(self, row: dict[str, float]) -> bool:
-        """Whether this is the model to keep. Without a dev set, the latest always is."""
-        progress, metric = self.progress, self._recipe.metric
-        if f"val_{metric}" not in row:
-            return True
-        score = -row["val_loss"] if metric == "loss" else row[f"val_{metric}"]
-        best = -math.inf if progress.best is None else progress.best
-        progress.stale = 0 if score > best else progress.stale + 1
-        progress.best = max(score, best)
-        return score >= best  # Of equals, such as BLEU's early zeros, the later is better trained.
-
     def _report(self, is_best: bool) -> None:
         if not (outputs := self._outputs):
             return
+        row = self.progress.history[-1]
         if outputs.bar:
-            mark = "  (best)" if is_best and self.progress.best is not None else ""
-            outputs.bar.say(summary(self.progress.history[-1]) + mark)
-        if is_best:
-            outputs.publisher.keep()
+            outputs.bar.say(summary(row) + ("  (best)" if is_best else ""))
+        outputs.best.offer(row, is_last=self._budget.is_over(self.progress))
         with _surviving("the log"):
             write_reports(outputs.folder, self.progress.history)
 
@@ -165,7 +153,7 @@ class Supervisor(keras.callbacks.Callback):
             return True
         store = self._outputs.checkpoints
         with _surviving(f"the checkpoint of step {self.progress.step}"):
-            store.making_room(self._outputs.publisher.save)
+            store.making_room(self._outputs.best.save)
             store.making_room(lambda: store.save(arrays, self.progress))
             return True
         return False

@@ -26,7 +26,7 @@ def command(folder, *flags):
     (folder / "pairs.tsv").write_text("".join(f"{a}\t{b}\n" for a, b in PAIRS), "utf-8")
     (folder / "config.json").write_text(json.dumps({"model": MODEL, "recipe": RECIPE}))
     files = ["--pairs", folder / "pairs.tsv", "--config", folder / "config.json"]
-    return ["-m", "keras_transformer", "train", *files, *flags]
+    return ["-m", "keras_transformer_command", "train", *files, *flags]
 
 
 def at_batch(number, action):
@@ -41,6 +41,10 @@ def at_batch(number, action):
                 action(self.model)
 
     return Once()
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 def weights(folder):

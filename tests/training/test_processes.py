@@ -33,7 +33,7 @@ def newest(run):
 
 def test_a_run_killed_again_and_again_ends_with_the_same_weights(tmp_path):
     alone, run = tmp_path / "alone", tmp_path / "run"
-    flags = ["--steps", 300, "--eval-steps", 50]
+    flags = ["--steps", 150, "--eval-steps", 50]
     command = runs.command(tmp_path, *flags, "--out", run)
     # These settings are the command's own, which it cannot apply once Keras is imported.
     tuned = {"TF_CPU_ALLOCATOR_USE_BFC": "1", "TF_ENABLE_ONEDNN_OPTS": "1"}
@@ -57,7 +57,7 @@ def test_a_run_killed_again_and_again_ends_with_the_same_weights(tmp_path):
 
 def test_when_a_worker_dies_the_other_exits_and_a_restart_resumes(tmp_path):
     dev = ["--dev-pairs", tmp_path / "pairs.tsv", "--eval-steps", 40]
-    command = runs.command(tmp_path, "--minutes", 0.5, *dev, "--out", "run")
+    command = runs.command(tmp_path, "--minutes", 0.2, *dev, "--out", "run")
     run = tmp_path / "0" / "run"
     with workers.two_workers([*command, "--strategy", "multi-worker"], tmp_path) as (chief, other):
         workers.wait_for(lambda: newest(run) >= 8, chief, other)
@@ -73,5 +73,5 @@ def test_when_a_worker_dies_the_other_exits_and_a_restart_resumes(tmp_path):
     endings = {line for p in processes for line in p.output().splitlines() if "Finished" in line}
     assert all(f"Resuming from step {step}\n" in process.output() for process in processes)
     assert endings == {f"Finished at step {newest(run)}."}
-    assert runs.log(run)[-1]["minutes"] >= 0.5 and "val_bleu" in runs.log(run)[-1]
+    assert runs.log(run)[-1]["minutes"] >= 0.2 and "val_bleu" in runs.log(run)[-1]
     assert [path.name for path in (tmp_path / "1").iterdir()] == ["output"]

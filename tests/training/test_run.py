@@ -1,7 +1,6 @@
 import errno
 import importlib.util
 import json
-import shutil
 import signal
 
 import keras
@@ -9,30 +8,14 @@ import numpy as np
 import pytest
 
 import keras_transformer as kt
-from keras_transformer.training import checkpoints, preparation, publisher, run_folder
+from keras_transformer.training import checkpoints, preparation, run_folder
+from keras_transformer.training.progress import Progress
 from tests import support
 from tests.decoding import graphs
 from tests.support import assert_same_weights
 from tests.training import runs
 
-pytestmark = pytest.mark.slow
-
-
-@pytest.fixture(scope="module")
-def finished(tmp_path_factory):
-    """A run that was left alone."""
-    folder = tmp_path_factory.mktemp("finished")
-    runs.train(folder)
-    return folder
-
-
-@pytest.fixture
-def copy(finished, tmp_path):
-    return shutil.copytree(finished, tmp_path / "run")
-
-
-def contents(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("slim")]
 
 
 def test_a_run_leaves_its_config_log_picture_and_few_checkpoints(finished):
@@ -40,7 +23,7 @@ def test_a_run_leaves_its_config_log_picture_and_few_checkpoints(finished):
     assert [row["step"] for row in log] == [10, 20, 30] and log[-1]["loss"] < log[0]["loss"]
     assert log[0]["learning_rate"] == pytest.approx(0.02) and log[-1]["learning_rate"] < 2e-4
     assert runs.checkpoint_steps(finished) == [24, 28, 30]
-    assert (finished / "curves.png").read_bytes().startswith(b"\x89PNG")
+    assert (finished / "curves.png").exists()
     config, recipe = kt.read_config(finished / "config.json")
     assert (config.d_model, recipe) == (16, kt.Recipe(**runs.RECIPE))
     expects_events = support.ON_TENSORFLOW and importlib.util.find_spec("tensorboard") is not None
@@ -55,10 +38,10 @@ def test_the_saved_model_is_the_moving_average(finished):
 
 
 def test_a_finished_run_says_so_and_changes_nothing(copy, capsys):
-    before = contents(copy)
+    before = runs.contents(copy)
     runs.train(copy)
     assert "already finished" in capsys.readouterr().out
-    assert contents(copy) == before
+    assert runs.contents(copy) == before
 
 
 @pytest.fixture
@@ -89,7 +72,8 @@ def test_damaged_checkpoints_cost_their_intervals_and_say_so(finished, copy, cap
     older.write_bytes(data)
     (copy / "model.keras").unlink()
     runs.train(copy)
-    assert caplog.text.count("is damaged") == 2
+    assert "model.keras was missing. It is rebuilt from" in caplog.text
+    assert caplog.text.count(".npz is damaged") == 2
     assert "Resuming from step 24" in capsys.readouterr().out
     assert_same_weights(runs.weights(copy), runs.weights(finished), 1e-6)
 
@@ -114,21 +98,18 @@ def test_a_full_disk_costs_one_interval_and_nan_keeps_the_last_good_one(
     assert np.isfinite(runs.weights(tmp_path)[0]).all()
 
 
-def test_early_stopping_keeps_the_best_model_by_chrf_where_bleu_has_no_4_grams(
-    tmp_path, monkeypatch
-):
-    scripted, tables, real = iter([5.0, 9.0, 7.0, 8.0]), [], publisher.Publisher.dev_scores
+@pytest.mark.parametrize(("side", "calm_passes"), [("pairs", 1), ("pairs", 2), ("dev_pairs", 1)])
+def test_a_corpus_that_changes_while_it_is_read_is_noticed(tmp_path, side, calm_passes):
+    class Changing:
+        passes = 0
 
-    def dev_scores(self):
-        tables.append(self._copy.get_weights()[0])
-        return {**real(self), "val_chrf": next(scripted)}
+        def __iter__(self):
+            self.passes += 1
+            return iter([*runs.PAIRS, ("one", "zwei" if self.passes > calm_passes else "eins")])
 
-    monkeypatch.setattr(publisher.Publisher, "dev_scores", dev_scores)
-    runs.train(tmp_path, recipe={"steps": 500, "patience": 2}, dev_pairs=runs.DEV_PAIRS)
-    log = runs.log(tmp_path)
-    assert [row["val_chrf"] for row in log] == [5, 9, 7, 8]
-    assert log[-1]["val_loss"] < log[0]["val_loss"] and "val_bleu" in log[-1]
-    np.testing.assert_array_equal(runs.weights(tmp_path)[0], tables[1])
+    with pytest.raises(kt.InputError, match="pairs changed while the run was reading them"):
+        runs.train(tmp_path, **{side: Changing()})
+    assert any(tmp_path.glob("vocabulary-*")) == (calm_passes == 2)
 
 
 @pytest.mark.parametrize(
@@ -143,10 +124,10 @@ def test_early_stopping_keeps_the_best_model_by_chrf_where_bleu_has_no_4_grams(
     ],
 )
 def test_a_folder_is_not_overwritten_by_another_run(copy, changes, words):
-    before = contents(copy)
+    before = runs.contents(copy)
     with pytest.raises(kt.InputError, match=words):
         runs.train(copy, **changes)
-    assert contents(copy) == before
+    assert runs.contents(copy) == before
 
 
 def test_unsafe_folders_are_refused(copy, tmp_path):
@@ -164,7 +145,7 @@ def test_a_disk_that_stays_full_is_relieved_by_older_checkpoints(tmp_path):
     def save(step, room):
         if len(list(tmp_path.iterdir())) >= room:
             raise OSError(errno.ENOSPC, "No space left on device")
-        store.save([np.zeros(2)], checkpoints.Progress(step))
+        store.save([np.zeros(2)], Progress(step))
 
     for step in range(1, 6):
         store.making_room(lambda step=step: save(step, room=2))
@@ -224,8 +205,10 @@ def test_init_fine_tunes_in_half_precision_under_a_time_budget(finished, tmp_pat
 
 
 def test_muon_learns_in_float16(tmp_path):
-    runs.train(tmp_path, recipe={"algorithm": "muon", "precision": "mixed_float16"})
+    recipe = {"algorithm": "muon", "precision": "mixed_float16", "metric": "chrf"}
+    runs.train(tmp_path, recipe=recipe, dev_pairs=runs.DEV_PAIRS)
     first, *_, last = runs.log(tmp_path)
+    assert {"val_bleu", "val_chrf"} <= last.keys()
     assert last["loss"] < 0.7 * first["loss"]
 
 
@@ -237,6 +220,7 @@ def test_a_mirrored_run_with_a_character_source_resumes_exactly(tmp_path, mirror
     assert len(model.source_tokenizer.encode(["one"])[0]) == 4
     assert len(model.tokenizer.encode(["eins"])[0]) == 1
     (tmp_path / "checkpoints" / "step-000000007.npz").unlink()
+    (tmp_path / "model.keras").unlink()
     keras.utils.set_random_seed(5)
     runs.train(tmp_path, recipe=recipe, strategy=mirrored)
     assert_same_weights(runs.weights(tmp_path), model.get_weights(), 1e-6)

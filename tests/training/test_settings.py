@@ -2,9 +2,8 @@ import keras
 import pytest
 
 import keras_transformer as kt
-from keras_transformer.training.budget import Budget
-from keras_transformer.training.checkpoints import Progress
-from keras_transformer.training.strategies import make_strategy
+from keras_transformer.fitting.cluster import make_strategy
+from keras_transformer.training.progress import Budget, Progress, logged_as_over
 from tests import support
 
 EXAMPLES = support.ROOT / "examples"
@@ -38,6 +37,9 @@ def test_a_config_file_changes_its_preset(tmp_path):
         ("[recipe]\nweight_decay = nan", "`weight_decay` must be 0 or more"),
         ("model = 3", "must be a table"),
         ("steps: 5", "not valid TOML.*line 1"),
+        pytest.param('{"a":' * 50_000, "nested too deeply", id="deep JSON"),
+        pytest.param("a = " + "[" * 50_000, "nested too deeply", id="deep TOML"),
+        pytest.param("[recipe.seed" + ".a" * 1500 + "]", "`seed`.*must be int", id="deep table"),
     ],
 )
 def test_mistakes_in_a_config_file_are_named(tmp_path, text, words):
@@ -60,10 +62,24 @@ def test_each_kind_of_budget_is_spent_in_its_own_unit(budget, halfway):
 @pytest.mark.parametrize("steps", [50, 10_000])
 def test_annealing_reaches_the_peak_and_ends_at_zero_whatever_the_budget(steps):
     recipe = kt.Recipe(steps=steps)
-    rates = [recipe._rate(step, step / steps) for step in range(steps + 1)]
+    rates = [Budget(recipe, 1).rate(Progress(step)) for step in range(steps + 1)]
     peak = rates.index(max(rates))
     assert rates[peak] == pytest.approx(recipe.learning_rate) and rates[-1] == pytest.approx(0)
     assert rates[:peak] == sorted(rates[:peak]) and rates[peak:] == sorted(rates[peak:])[::-1]
+
+
+def test_the_other_schedule_is_the_papers():
+    budget = Budget(kt.Recipe.preset("base", learning_rate=(512 * 4000) ** -0.5), 1)
+    for step in (1, 4000, 90_000):
+        expected = 512**-0.5 * min(step**-0.5, step * 4000**-1.5)
+        assert budget.rate(Progress(step - 1)) == pytest.approx(expected, 1e-5)
+
+
+@pytest.mark.parametrize(("unit", "spent"), [("steps", 11), ("epochs", 3), ("minutes", 2)])
+def test_a_log_shows_whether_the_budget_is_spent(unit, spent):
+    rows = [{"step": 11, "epoch": 3.14285714, "minutes": 2.01}]  # Of seven batches an epoch.
+    assert logged_as_over(rows, kt.Recipe(accumulation=2, **{unit: spent}), "bleu")
+    assert not logged_as_over(rows, kt.Recipe(accumulation=2, **{unit: spent + 1}), "bleu")
 
 
 @pytest.mark.parametrize(("decay", "kept"), [(0.2, 0.9), (0, 1.0)])

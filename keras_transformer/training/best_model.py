@@ -1,0 +1,187 @@
+"""A run's `model.keras`: scored on the dev set, replaced only by a better one, rebuilt if lost.
+
+The file says what it holds in its zip comment, which Keras ignores. So it stays the best even when
+the run goes back to an earlier checkpoint, or has lost its log.
+"""
+
+import itertools
+import json
+import logging
+import math
+import shutil
+import zipfile
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import keras
+
+from keras_transformer.errors import InputError
+from keras_transformer.fitting.callbacks import averaged_weights
+from keras_transformer.model.seq2seq import Seq2Seq
+from keras_transformer.paths import MODEL_FILE, replacing
+from keras_transformer.text.quality import corpus_scores
+from keras_transformer.training.checkpoints import (
+    Checkpoints,
+    is_whole_archive,
+    progress_in,
+    restore,
+)
+from keras_transformer.training.preparation import copy_of
+from keras_transformer.training.progress import Budget, Progress, Row, logged_as_over, score_in
+from keras_transformer.training.recipe import Recipe
+from keras_transformer.training.reports import read_log
+
+log = logging.getLogger("keras_transformer")
+
+
+class Stamp(NamedTuple):
+    """Which of a run's models this is."""
+
+    step: int
+    score: float | None  # As `score_in` gives it.
+    is_last: bool = False  # The run ended with it.
+
+    @property
+    def rank(self) -> tuple[float, int]:
+        """Of equals, such as BLEU's early zeros or models with no score, the later is better."""
+        return -math.inf if self.score is None or math.isnan(self.score) else self.score, self.step
+
+
+class BestModel:
+    """Works on a float32 copy outside any strategy, so the chief can do all of this alone."""
+
+    def __init__(
+        self, model: Seq2Seq, folder: Path, dev_pairs: list[tuple[str, str]], budget: Budget
+    ) -> None:
+        self._model, self._copy = model, copy_of(model, "float32")
+        self._path = folder / MODEL_FILE
+        self._dev_pairs, self._budget = dev_pairs, budget
+        self._best: Stamp | None = None
+        self._unsaved: list[Any] | None = None
+
+    def take_over(self, checkpoints: Checkpoints) -> None:
+        """Finds out what a model must beat. Rebuilding a lost one changes the model in training."""
+        if not _is_whole(self._path):
+            self._rebuild(checkpoints)
+        elif (stamp := _stamp_on(self._path)) is not None:
+            self._best = stamp
+        else:  # An earlier release wrote it, so it is the best that the run has seen.
+            newest = checkpoints.newest()
+            rows = read_log(self._path.parent) + (progress_in(newest).history if newest else [])
+            best = self._best_of(rows)  # That may not have reached the disk, so it may come again.
+            self._best = best and best._replace(step=best.step - 1)
+
+    def take_weights(self) -> None:
+        with averaged_weights(self._model):
+            self._copy.set_weights(self._model.get_weights())
+
+    def dev_scores(self) -> dict[str, float]:
+        """By greedy search, which ranks checkpoints as a beam does at a fraction of the time."""
+        if not self._dev_pairs:
+            return {}
+        sources, references = zip(*self._dev_pairs, strict=True)
+        found = self._copy.translate_n_best(sources, beam_size=1, n_best=1)
+        scores = corpus_scores([best.text for best, *_ in found], references)
+        return {"val_bleu": scores["bleu"], "val_chrf": scores["chrf"]}
+
+    def offer(self, row: Row, is_last: bool) -> None:
+        """Keeps the weights last taken, whose evaluation is `row`, if they are the best so far."""
+        stamp = self._stamp_for(row)._replace(is_last=is_last)
+        if self._best is None or stamp.rank > self._best.rank:
+            self._best, self._unsaved = stamp, self._copy.get_weights()
+
+    def save(self) -> None:
+        """Writes the best weights, if that is still to do. After a failure, call it again."""
+        if self._unsaved is None or self._best is None:
+            return
+        self._copy.set_weights(self._unsaved)
+        with replacing(self._path) as partial:
+            keras.saving.save_model(self._copy, partial)
+            with zipfile.ZipFile(partial, "a") as archive:
+                archive.comment = json.dumps(self._best._asdict()).encode()
+            self._spare_what_is_not_beaten()
+        self._unsaved = None
+
+    def _spare_what_is_not_beaten(self) -> None:
+        """Nothing shows that a model beats an unknown one, or a finished one with no score."""
+        if not self._path.exists():
+            return
+        stamp = _stamp_on(self._path)
+        if stamp is None or (stamp.is_last and stamp.score is None):
+            spare = _unused(self._path, f"-step-{stamp.step}" if stamp else "-earlier")
+            with replacing(spare) as partial:
+                shutil.copyfile(self._path, partial)
+            log.warning("No dev score ranks the model that was there: it is kept as %s.", spare)
+
+    def _rebuild(self, checkpoints: Checkpoints) -> None:
+        fault = "missing"
+        if self._path.exists():
+            fault = f"damaged, and is now {self._path.replace(_unused(self._path, '-damaged'))}"
+        found = {file: progress_in(data) for file, data in checkpoints.whole()}
+        history = max((progress.history for progress in found.values()), key=len, default=[])
+        if not history:  # The run has had no model yet, or it must start again.
+            if fault != "missing":
+                log.warning("%s was %s. No checkpoint can rebuild it.", self._path, fault)
+            return
+        file = max(found, key=lambda file: self._stamp_at(found[file]).rank)
+        restore(self._model, file.read_bytes())
+        self.take_weights()
+        self._best, self._unsaved = self._stamp_at(found[file]), self._copy.get_weights()
+        self.save()
+        lost, short = self._best_of(history), ""
+        if lost is not None and lost.rank > self._best.rank:
+            short = f" The run's best, of step {lost.step}, is in no checkpoint any more."
+        log.warning("%s was %s. It is rebuilt from %s.%s", self._path, fault, file, short)
+
+    def _stamp_for(self, row: Row) -> Stamp:
+        return Stamp(int(row["step"]), score_in(row, self._budget.recipe.metric))
+
+    def _stamp_at(self, progress: Progress) -> Stamp:
+        """A checkpoint has a score only if it was written at an evaluation."""
+        rows = [row for row in progress.history if row["step"] == progress.step]
+        stamp = self._stamp_for(rows[-1] if rows else {"step": progress.step})
+        return stamp._replace(is_last=self._budget.is_over(progress))
+
+    def _best_of(self, rows: list[Row]) -> Stamp | None:
+        return max(map(self._stamp_for, rows), key=lambda stamp: stamp.rank, default=None)
+
+
+def finished_at(folder: Path, recipe: Recipe, metric: str) -> int | None:
+    """For a run that has no checkpoint: its last step, or None if it may start from the first.
+
+    Raises:
+        InputError: It has a model, and there is more to train.
+    """
+    path, rows = folder / MODEL_FILE, read_log(folder)
+    if not _is_whole(path):
+        return None
+    if logged_as_over(rows, recipe, metric):
+        return int(rows[-1]["step"])
+    stamp = _stamp_on(path)
+    if stamp and not stamp.is_last and len(rows) == 1:  # It died before its first checkpoint.
+        return None
+    raise InputError(
+        f"{folder} holds a model, but no checkpoint to go on from, so it is left as it is. To "
+        f"train that model further, give --init {folder} and another --out."
+    )
+
+
+def _is_whole(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as stream:
+        return is_whole_archive(stream, "config.json")
+
+
+def _stamp_on(path: Path) -> Stamp | None:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return Stamp(**json.loads(archive.comment))
+    except (zipfile.BadZipFile, ValueError, TypeError, RecursionError):
+        return None
+
+
+def _unused(path: Path, mark: str) -> Path:
+    """A name beside `path` that no file has."""
+    names = (path.with_stem(path.stem + mark + f"-{n}" * (n > 1)) for n in itertools.count(1))
+    return next(name for name in names if not name.exists())
