@@ -24,20 +24,24 @@ from keras_transformer.layers.blocks import DecoderBlock, EncoderBlock
 from keras_transformer.layers.conversion import convert_layer
 from keras_transformer.layers.embedding import PositionalEmbedding, TokenEmbedding
 from keras_transformer.layers.feed_forward import FeedForward
-from keras_transformer.layers.positions import AlibiBias, PositionEncoding, RelativePositionBias
+from keras_transformer.layers.positions import (
+    AlibiBias,
+    PositionBias,
+    PositionEncoding,
+    RelativePositionBias,
+)
 from keras_transformer.layers.protocol import Decoding, NotCacheable
 from keras_transformer.layers.residual import RMSNormalization
 from keras_transformer.model.presets import TransformerConfig, build_transformer
 from keras_transformer.model.saving import load_model
 from keras_transformer.model.seq2seq import Seq2Seq
-from keras_transformer.model.translator import Translation
 from keras_transformer.pretrained.importing import import_pretrained
 from keras_transformer.pretrained.logit_bias import LogitBias
 from keras_transformer.serving.ctranslate2.export import export_ctranslate2
 from keras_transformer.serving.export import export
 from keras_transformer.serving.runtime.exported import ExportedModel
 from keras_transformer.serving.runtime.verify import Verification, verify_export
-from keras_transformer.status import Status
+from keras_transformer.status import Status, Translation
 from keras_transformer.text.corpus.pairs import Corpus, read_pairs
 from keras_transformer.text.dataset import make_dataset
 from keras_transformer.text.tokenizers.base import BaseTokenizer
@@ -72,6 +76,7 @@ __all__ = [
     "MultiHeadAttention",
     "NotCacheable",
     "Perplexity",
+    "PositionBias",
     "PositionEncoding",
     "PositionalEmbedding",
     "RMSNormalization",

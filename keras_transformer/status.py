@@ -1,6 +1,8 @@
-"""The codes in an export's `status` output."""
+"""What comes back for each row of a request. Nothing here needs Keras."""
 
 import enum
+from collections.abc import Iterable
+from typing import NamedTuple
 
 
 class Status(enum.IntEnum):
@@ -9,7 +11,8 @@ class Status(enum.IntEnum):
     Attributes:
         OK: All is well.
         EMPTY: There was nothing to translate, and the answer is blank.
-        SOURCE_CUT: Only the start of the source was read, up to its limit in bytes or tokens.
+        SOURCE_CUT: The source is over its limit in bytes or tokens, so only its start was read.
+            Of a prompt, only the end was read.
         INVALID_UTF8: The bad bytes were read as U+FFFD.
         NUL: Each NUL was read as a space.
         BAD_INPUT: An option or id is out of range, a prefix or target is too long, or a feature
@@ -17,6 +20,9 @@ class Status(enum.IntEnum):
         OVER_LIMIT: The rows before this one used up the request's limit. The answer is blank:
             send the row again.
         NO_ANSWER: The model gave no output a finite score. The answer is blank.
+        OVER_BUDGET: The search was stopped early, since the row asked for far more work than its
+            size pays for. The answer is the best found until then.
+        UNKNOWN_TEXT: The text holds a word or a character that the tokenizer does not know.
     """
 
     OK = 0
@@ -27,3 +33,44 @@ class Status(enum.IntEnum):
     BAD_INPUT = 5
     OVER_LIMIT = 6
     NO_ANSWER = 7
+    OVER_BUDGET = 8
+    UNKNOWN_TEXT = 9
+
+
+# How Python and the command warn of a row that was answered all the same.
+REMARKS: dict[int, str] = {
+    Status.INVALID_UTF8: "read with U+FFFD in place of invalid UTF-8",
+    Status.NUL: "read with a space in place of a NUL",
+    Status.NO_ANSWER: "given no finite score by the model",
+    Status.OVER_BUDGET: "cut short by the export's budget of work (`work_budget`)",
+    Status.UNKNOWN_TEXT: "not wholly known to the tokenizer",
+}
+
+
+class Translation(NamedTuple):
+    """One hypothesis from `translate_n_best`.
+
+    Attributes:
+        text: The output.
+        score: As in `Hypotheses`; 0 for a blank source.
+        truncated: Whether the length cap came before the end token.
+        source_cut: Whether the source was longer than the limit, and was cut.
+    """
+
+    text: str
+    score: float
+    truncated: bool
+    source_cut: bool = False
+
+
+class Reply(NamedTuple):
+    """One row's answer, from a model or from an export."""
+
+    translations: list[Translation]  # The best first, and at least one.
+    status: int
+
+    @classmethod
+    def of(cls, ranked: Iterable[tuple[str, float, bool]], status: int) -> "Reply":
+        best, *others = (Translation(*found, status == Status.SOURCE_CUT) for found in ranked)
+        # A list that the search could not fill ends in blanks, which score 0 or -1e9.
+        return cls([best, *(t for t in others if t.text or -1e9 < t.score < 0)], status)

@@ -1,3 +1,5 @@
+import contextlib
+import fcntl
 import os
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
@@ -42,10 +44,18 @@ def tokenizer():
 
 
 @pytest.fixture(scope="session")
-def translator(tokenizer):
-    """A model that has learned to translate short runs of numbers. Tests must not change it."""
-    keras.utils.set_random_seed(0)
-    model = kt.build_transformer(support.small_config(d_model=32), tokenizer)
-    model.compile(keras.optimizers.Adam(kt.WarmupSchedule(1e-2, 40)))
-    model.fit(kt.make_dataset(support.number_pairs(2000), tokenizer, 256), epochs=12, verbose=0)
-    return model
+def translator():
+    """A stored `support.learn_numbers(tokenizer)`, with its optimizer. Tests must not change it."""
+    return keras.saving.load_model(support.ROOT / "tests" / "fixtures" / "numbers.keras")
+
+
+@pytest.fixture(scope="session")
+def version(translator, tmp_path_factory, worker_id):
+    """An export of `translator` with every signature. Tests must not change it."""
+    own = tmp_path_factory.getbasetemp()
+    shared = own if worker_id == "master" else own.parent  # The first worker to ask makes it.
+    with (shared / "export.lock").open("w") as lock, contextlib.chdir(shared):
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (shared / "numbers" / "1").exists():  # By a relative path, as users give it.
+            kt.export(translator, "numbers", n_best=3, about={"licence": "CC0", "bleu": 99.5})
+    return shared / "numbers" / "1"

@@ -30,6 +30,14 @@ def small_config(**changes):
     return kt.TransformerConfig.preset("tiny", **{**shape, "ff_dim": 32, "dropout": 0, **changes})
 
 
+def learn_numbers(tokenizer):
+    """A model that has learned to translate short runs of numbers."""
+    model = kt.build_transformer(small_config(d_model=32), tokenizer)
+    model.compile(keras.optimizers.Adam(kt.WarmupSchedule(1e-2, 40)))
+    model.fit(kt.make_dataset(number_pairs(2000), tokenizer, 256), epochs=12, verbose=0)
+    return model
+
+
 def id_inputs():
     return [keras.Input((None,), dtype="int32", name=name) for name in ("source", "target")]
 

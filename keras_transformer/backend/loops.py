@@ -138,3 +138,10 @@ def eager_scope() -> contextlib.AbstractContextManager[Any]:
 
         return torch.no_grad()
     return contextlib.nullcontext()
+
+
+def in_pieces(function: Callable[[Any], Any], batch: Any, sizes: Tensor, *most: int) -> Any:
+    """Only where graphs are dynamic. See `tf.loops.in_pieces`."""
+    from keras_transformer.backend.tf import loops
+
+    return loops.in_pieces(function, batch, sizes, *most)

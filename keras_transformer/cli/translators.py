@@ -4,32 +4,21 @@ import argparse
 import logging
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 from keras_transformer.cli.arguments import decoding_options, flag
 from keras_transformer.cli.startup import library
 from keras_transformer.errors import InputError
 from keras_transformer.paths import local_path, model_export
 from keras_transformer.serving.files import DEFAULT
-from keras_transformer.status import Status
+from keras_transformer.status import REMARKS, Reply, Status, Translation
 
 if TYPE_CHECKING:
     from keras_transformer.model.seq2seq import Seq2Seq
-    from keras_transformer.model.translator import Translation
 
 
-class _Line(NamedTuple):
-    """A `Translation`, which cannot be imported without Keras."""
-
-    text: str
-    score: float
-    truncated: bool
-    source_cut: bool
-
-
-Found: TypeAlias = "Translation | _Line"
-Translate = Callable[[Sequence[str]], Sequence[Sequence[Found]]]
-
+Replies = Callable[[Sequence[str], int], list[Reply]]  # It is told how many lines came before.
+_EXPLAINS_A_SHORT_OUTPUT = (Status.SOURCE_CUT, Status.OVER_BUDGET)
 log = logging.getLogger("keras_transformer")
 
 
@@ -45,62 +34,66 @@ def open_model(name: str, needs_text: bool = True) -> "Seq2Seq":
     return model
 
 
-def open_translator(arguments: argparse.Namespace) -> Translate:
-    """The function warns of each line that was cut, counting lines over all its calls."""
+def open_translator(
+    arguments: argparse.Namespace, warn: bool = True
+) -> Callable[[Sequence[str]], list[list[Translation]]]:
+    """The function warns of each line that lost something, counting lines over all its calls."""
     options = decoding_options(arguments)
     export = model_export(local_path(arguments.model))
-    translate, limit = _export(export, options) if export else _model(arguments.model, options)
+    answer, limit = _export(export, options) if export else _model(arguments.model, options)
     lines_before = 0
 
-    def reporting(texts: Sequence[str]) -> Sequence[Sequence[Found]]:
+    def translate(texts: Sequence[str]) -> list[list[Translation]]:
         nonlocal lines_before
-        results = translate(texts)
-        for line, (best, *_) in enumerate(results, lines_before + 1):
-            if best.source_cut:
-                log.warning("line %d is too long, and was cut to %d tokens", line, limit)
-            elif best.truncated:
-                log.warning("line %d: the output was cut at its length cap (--max-length)", line)
+        replies = answer(texts, lines_before)
+        for line, reply in enumerate(replies if warn else (), lines_before + 1):
+            _report(line, reply, limit)
         lines_before += len(texts)
-        return results
+        return [reply.translations for reply in replies]
 
-    return reporting
+    return translate
 
 
-def _model(name: str, options: dict[str, Any]) -> tuple[Translate, int]:
+def _report(line: int, reply: Reply, limit: int) -> None:
+    if reply.status == Status.SOURCE_CUT:
+        log.warning("line %d is too long, and was cut to %d tokens", line, limit)
+    elif reply.status not in (Status.OK, Status.EMPTY):
+        remark = REMARKS.get(reply.status, f"answered with status {reply.status:d}")
+        log.warning("line %d was %s", line, remark)
+    if reply.translations[0].truncated and reply.status not in _EXPLAINS_A_SHORT_OUTPUT:
+        log.warning("line %d: the output was cut at its length cap (--max-length)", line)
+
+
+def _model(name: str, options: dict[str, Any]) -> tuple[Replies, int]:
     model = open_model(name)
-    if "beam_size" not in options:
+    if "beam_size" not in options and not model.decoding.replace(**options | {"n_best": 1}).samples:
         options["beam_size"] = max(model.decoding.beam_size, options.get("n_best", 1))
-    translator = model.translator
-    settings = translator.options(options)
-    translator.generator.check(settings)
-    done = 0
+    settings = model.translator.options(options)
 
-    def translate(texts: Sequence[str]) -> Sequence[Sequence[Found]]:
-        from keras_transformer.decoding.runner import row_seeds
+    def answer(texts: Sequence[str], first: int) -> list[Reply]:
+        # A line's seed follows its number, not how the input arrived.
+        return model.translator.replies(texts, None, settings, first)
 
-        nonlocal done  # A line's seed follows its number, not how the input arrived.
-        seeds, done = row_seeds(settings.seed, len(texts), first=done), done + len(texts)
-        return translator.translate(texts, None, settings, seeds)
-
-    return translate, translator.source_limit(settings)
+    return answer, model.translator.source_limit(settings)
 
 
-def _export(path: Path, options: dict[str, Any]) -> tuple[Translate, int]:
-    from keras_transformer.serving.runtime.exported import (  # They need no Keras.
-        ExportedModel,
-        read_card,
-    )
+def _export(path: Path, options: dict[str, Any]) -> tuple[Replies, int]:
+    from keras_transformer.serving.runtime.exported import ExportedModel, read_card  # No Keras.
 
     signature, inputs = _signature_for(read_card(path), options)
     exported = ExportedModel(path, [signature], quick_start=True)
     if "prefix" in exported.signatures[signature]:
         inputs["prefix"] = ""
 
-    def translate(texts: Sequence[str]) -> Sequence[Sequence[Found]]:
-        answers = exported.answers(texts, signature, **inputs)
-        return [_hypotheses(answer)[: options.get("n_best", 1)] for answer in answers]
+    def reply(row: dict[str, Any]) -> Reply:
+        columns = [row[name] for name in ("text", "score", "truncated")]
+        ranked = list(zip(*columns, strict=True)) if signature == "n_best" else [tuple(columns)]
+        return Reply.of(ranked[: options.get("n_best", 1)], row["status"])
 
-    return translate, exported.card["decoding"]["max_source_length"]
+    def answer(texts: Sequence[str], first: int) -> list[Reply]:
+        return list(map(reply, exported.answers(texts, signature, **inputs)))
+
+    return answer, exported.card["decoding"]["max_source_length"]
 
 
 def _signature_for(card: dict[str, Any], options: dict[str, Any]) -> tuple[str, dict[str, Any]]:
@@ -132,12 +125,3 @@ def _check_range(name: str, value: float, above: float, at_most: float) -> None:
             f"This export takes a {flag(name)} above {above} and at most {at_most}. "
             f"Received: {value}"
         )
-
-
-def _hypotheses(answer: dict[str, Any]) -> list[Found]:
-    columns = [answer[name] for name in ("text", "score", "truncated")]
-    rows = zip(*columns, strict=True) if isinstance(answer["text"], list) else [columns]
-    cut = answer["status"] == Status.SOURCE_CUT
-    best, *others = (_Line(text, score, capped, cut) for text, score, capped in rows)
-    # A list that the search could not fill ends in blanks, which score 0 or -1e9.
-    return [best, *(line for line in others if line.text or -1e9 < line.score < 0)]

@@ -8,6 +8,16 @@ from typing import Any
 
 from keras_transformer.errors import InputError, check_choice, check_positive
 
+LONGEST = 65_536  # Tokens in a source or an output.
+# Far above real use. Time and memory grow with each, and a slip of the finger must not use them up.
+_MOST = {
+    "beam_size": 256,
+    "n_best": 1024,
+    "max_length": LONGEST,
+    "min_length": LONGEST,
+    "no_repeat_ngram_size": 64,
+}
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DecodingOptions:
@@ -16,8 +26,8 @@ class DecodingOptions:
     Setting any of `temperature`, `top_k` and `top_p` samples in place of searching.
 
     Attributes:
-        beam_size: Hypotheses kept alive per sentence; 1 is greedy search.
-        n_best: Hypotheses returned per sentence; when sampling, independent samples.
+        beam_size: Hypotheses kept alive per sentence, up to 256; 1 is greedy search.
+        n_best: Hypotheses returned per sentence; when sampling, up to 1,024 independent samples.
         length_penalty: The exponent of the length term that divides a summed log-probability.
             Higher favours longer output.
         length_formula: That term's base: `"gnmt"` is (5 + length) / 6, `"plain"` is the length.
@@ -25,13 +35,14 @@ class DecodingOptions:
             follow. The others are transformers' rules, which pretrained models are tuned for; both
             wait until `beam_size` hypotheses have ended. `"when_full"` stops then, and
             `"when_behind"` once the best live one, scored as it stands, is behind them all.
-        max_length: The most tokens to generate, the end token included. By default, each
-            sentence gets `max_length_ratio` times its source's length, plus 10.
+        max_length: The most tokens to generate, the end token included, up to 65,536. By default,
+            each sentence gets `max_length_ratio` times its source's length, plus 10.
         max_length_ratio: See `max_length`.
         min_length: The fewest tokens before the end token.
-        max_source_length: Source text is cut to this many tokens.
+        max_source_length: Source text is cut to this many tokens, and always to 65,536.
+            A source loses its end, and a prompt its start.
         banned_tokens: Ids never to emit.
-        no_repeat_ngram_size: Forbids any run of this many tokens from occurring twice.
+        no_repeat_ngram_size: Forbids any run of this many tokens from occurring twice; up to 64.
         repetition_penalty: Multiplies the log-probability of a token that has already occurred.
         temperature: Divides log-probabilities before sampling.
         top_k: Samples among this many likeliest tokens.
@@ -68,6 +79,8 @@ class DecodingOptions:
         self._check_range("top_p", 0, 1)
         for name in ("max_length_ratio", "repetition_penalty", "temperature"):
             self._check_range(name, 0, math.inf, "above 0")
+        for name, most in _MOST.items():
+            self._check_range(name, -1, most, f"at most {most:,}")
         if self.n_best > self.beam_size and not self.samples:
             raise InputError(
                 f"n_best={self.n_best} needs a beam at least as wide. "

@@ -13,7 +13,8 @@ from keras_transformer.inspection.maps import AttentionMaps, Word, merge_pieces,
 from keras_transformer.inspection.recording import record_weights
 from keras_transformer.layers.embedding import check_ids
 from keras_transformer.model.seq2seq import Seq2Seq
-from keras_transformer.text.tokenizers.base import BaseTokenizer
+from keras_transformer.status import REMARKS, Status
+from keras_transformer.text.tokenizers.base import BaseTokenizer, frame_prefixes
 
 
 class _Side(NamedTuple):
@@ -39,7 +40,7 @@ def attention_maps(
     row = _source_row(model, text, options)
     prompt = _prompt(model, row) if replay.decoder_only else []
     source = {} if replay.decoder_only else replay.source.arrays(_batch_of_one(row))
-    written = _search(model, row, options) if target is None else _given(model, target)
+    written = _search(model, row, decoding_options) if target is None else _given(model, target)
     labels = [*prompt, *written]
     decoder_input = [model.start_id, *labels[:-1]]
     tensors = tree.map_structure(ops.convert_to_tensor, (source, np.array([decoder_input])))
@@ -62,12 +63,13 @@ def _source_row(model: Seq2Seq, text: Any, options: DecodingOptions) -> Any:
         return text
     if model.source_tokenizer is None:
         raise InputError("This model has no tokenizer for its source. Pass ids or features.")
-    limit = model.translator.source_limit(options)
-    (ids,), (cut,) = model.translator.source_ids([text], limit)
-    if not ids and not model.replay.decoder_only:
+    ((ids, status),) = model.translator.source_ids([text], options)
+    if status == Status.EMPTY:
         raise InputError("`text` is blank. Give a sentence to translate.")
-    if cut:
-        message = f"The text was cut to {limit} tokens (`max_source_length`)."
+    if status != Status.OK:
+        limit = model.translator.source_limit(options)
+        remark = REMARKS.get(status, f"cut to {limit} tokens (`max_source_length`)")
+        message = f"The text was {remark}."
         warnings.warn(message, DataWarning, stacklevel=3)
     return ids
 
@@ -82,16 +84,15 @@ def _prompt(model: Seq2Seq, row: Any) -> list[int]:
     return ids[1:] if ids[:1] == [model.start_id] else ids
 
 
-def _search(model: Seq2Seq, row: Any, options: DecodingOptions) -> list[int]:
-    translator = model.translator
+def _search(model: Seq2Seq, row: Any, options: dict[str, Any]) -> list[int]:
     opening = () if model.replay.decoder_only else _target_start(model)
-    found = translator.runner.generate(_batch_of_one(row), [opening] if opening else None, options)
+    found = model.generate(_batch_of_one(row), prefix=[opening] if opening else None, **options)
     return _unpadded_ids(model, "target", found.tokens[0, 0])
 
 
 def _given(model: Seq2Seq, target: Any) -> list[int]:
     if isinstance(target, str):
-        (ids,) = model.translator.label_ids([target])
+        ids = [*frame_prefixes(model.translator.tokenizer, [target])[0], model.end_id]
         # A decoder-only model's opening is already at the head of its prompt.
         return ids[len(_target_start(model)) :] if model.replay.decoder_only else ids
     if not (ids := _unpadded_ids(model, "target", target)):

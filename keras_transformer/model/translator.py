@@ -1,73 +1,47 @@
-"""Text in, text out: tokenizes, batches by length, searches, and restores the order."""
+"""Python's side of a request: from a caller's lists to arrays, and from statuses to warnings."""
 
+import secrets
 import warnings
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
+from keras import ops, tree
 
-from keras_transformer.backend.tensors import NAME
-from keras_transformer.decoding.generator import Generator
-from keras_transformer.decoding.options import DecodingOptions
+from keras_transformer.backend.tensors import HAS_GRAPH_RANDOMNESS, fresh_seeds, is_traced
+from keras_transformer.decoding.engine import Engine, Job, task_rows
+from keras_transformer.decoding.limits import Limits
+from keras_transformer.decoding.options import LONGEST, DecodingOptions
+from keras_transformer.decoding.reading import Text
+from keras_transformer.decoding.replay.inputs import named, pad_rows
 from keras_transformer.decoding.replay.replay import Replay
-from keras_transformer.decoding.runner import Runner, Scores, row_seeds
-from keras_transformer.decoding.search.task import Hypotheses, is_possible
+from keras_transformer.decoding.request import Pipeline, Request
+from keras_transformer.decoding.rows import Ids
+from keras_transformer.decoding.runner import Runner, Scores
+from keras_transformer.decoding.search.task import Hypotheses
 from keras_transformer.errors import DataWarning, InputError
+from keras_transformer.layers.embedding import check_ids
 from keras_transformer.model.assets import TextAssets
-from keras_transformer.text.tokenizers.base import (
-    BaseTokenizer,
-    frame_prefixes,
-    frame_sources,
-    frame_targets,
-    stripped,
-)
+from keras_transformer.status import REMARKS, Reply, Status, Translation
+from keras_transformer.text.strings import Strings, as_strings
+from keras_transformer.text.tokenizers.base import BaseTokenizer
 
-# TensorFlow cuts a batch up in its graph, and with more pieces its cores wait less for each other.
-_BATCH_SENTENCES, _BATCH_TOKENS = (512, 32_768) if NAME == "tensorflow" else (32, 2048)
+_REQUEST_ROWS, _REQUEST_TOKENS = 512, 2**24  # Texts are padded together, and so are their outputs.
+_SEED_STRIDE = 0x9E3779B1  # Odd and large: neighbouring seeds share no row's seed.
 
 
-class Translation(NamedTuple):
-    """One hypothesis from `translate_n_best`.
-
-    Attributes:
-        text: The output.
-        score: As in `Hypotheses`; 0 for a blank source.
-        truncated: Whether the length cap came before the end token.
-        source_cut: Whether the source was longer than the limit, and only its start was read.
-    """
-
-    text: str
-    score: float
-    truncated: bool
-    source_cut: bool = False
+def row_seeds(seed: int | None, count: int, first: int = 0) -> np.ndarray:
+    """An int32 seed for each of the rows from `first` on."""
+    base = (secrets.randbits(32) if seed is None else int(seed)) * _SEED_STRIDE % 2**32
+    return (base + first + np.arange(count)).astype("int32")
 
 
 class Translator:
-    """One model's text interface. It is a plain object, so Keras neither tracks nor saves it."""
+    """Behind one model's `translate`, `generate` and `score`. Keras neither tracks nor saves it."""
 
     def __init__(self, assets: TextAssets, replay: Replay) -> None:
-        self.assets, self.generator = assets, Generator(replay)
-        self.runner = Runner(replay.model, self.generator)
-
-    def generate(self, source: Any, prefix: Any, changes: dict[str, Any]) -> Hypotheses:
-        return self.runner.generate(source, prefix, self.options(changes))
-
-    def best_texts(self, texts: Any, prefixes: Any, changes: dict[str, Any]) -> list[str]:
-        settings = self.options(changes)
-        best = [found[0] for found in self.translate(texts, prefixes, settings)]
-        if cut := [at for at, found in enumerate(best) if found.source_cut]:
-            _warn(f"cut to {self.source_limit(settings)} tokens (`max_source_length`)", cut)
-        capped = [at for at, found in enumerate(best) if found.truncated]
-        if capped and settings.max_length is None:
-            _warn("not finished at the length cap (raise `max_length`)", capped)
-        return [found.text for found in best]
-
-    def score(self, source: Any, target: Any) -> Scores:
-        if _is_text(source):
-            rows, _ = self.source_ids(source, limit=2**31)
-            source = [row or [(self.source_tokenizer or self.tokenizer).end_id] for row in rows]
-        labels = self.label_ids(target) if _is_text(target) else target
-        return self.runner.score({} if source is None else source, labels)
+        self.assets, self.replay, self.engine = assets, replay, Engine(replay)
+        self._runner = Runner(self.engine)
 
     @property
     def tokenizer(self) -> BaseTokenizer:
@@ -80,96 +54,215 @@ class Translator:
     @property
     def source_tokenizer(self) -> BaseTokenizer | None:
         """None if the model reads no text."""
-        if self.generator.source.takes_ids and len(self.generator.source.inputs) == 1:
+        if self.replay.source.takes_ids and len(self.replay.source.inputs) == 1:
             return self.assets.source_tokenizer or self.assets.tokenizer
-        return self.assets.tokenizer if self.generator.decoder_only else None
+        return self.assets.tokenizer if self.replay.decoder_only else None
 
     def options(self, changes: dict[str, Any]) -> DecodingOptions:
         """The model's defaults with `changes`, and no id allowed that the tokenizer lacks."""
-        options = self.assets.decoding.replace(**changes)
-        known = getattr(self.assets.tokenizer, "vocab_size", self.generator.graph.vocab_size)
-        unknown = range(known, self.generator.graph.vocab_size)
+        options, vocab_size = self.assets.decoding.replace(**changes), self.replay.graph.vocab_size
+        check_ids(np.array(options.banned_tokens), vocab_size, "`banned_tokens`")
+        if (table := self.replay.max_target_length) and (options.max_length or 0) > table:
+            raise InputError(
+                f"max_length={options.max_length} is more than the decoder's learned position "
+                f"table holds ({table})."
+            )
+        unknown = range(getattr(self.assets.tokenizer, "vocab_size", vocab_size), vocab_size)
         return options.replace(banned_tokens=sorted({*options.banned_tokens, *unknown}))
 
     def source_limit(self, options: DecodingOptions) -> int:
         """The most tokens that a source or a prompt may have."""
-        generator = self.generator
-        table = generator.source.max_length
-        if generator.decoder_only and generator.max_target_length:
-            table = generator.max_target_length - 1
-        return min(options.max_source_length, table or options.max_source_length)
+        replay, fixed = self.replay, getattr(self.source_tokenizer, "sequence_length", None)
+        table = replay.source.max_length
+        if replay.decoder_only and replay.max_target_length:
+            table = replay.max_target_length - 1
+        return min(filter(None, (options.max_source_length, table, fixed, LONGEST)))
 
-    def source_ids(self, texts: Sequence[str], limit: int) -> tuple[list[list[int]], list[bool]]:
-        """Each text's ids, and whether they had to be cut."""
-        tokenizer = self.source_tokenizer or self.tokenizer
-        if self.generator.decoder_only:
-            rows = frame_prefixes(tokenizer, texts)
-            return [row[:limit] for row in rows], [len(row) > limit for row in rows]
-        rows = frame_sources(tokenizer, texts)
-        kept = [row[: limit - 1] + row[-1:] if len(row) > limit else row for row in rows]
-        return kept, [len(row) > limit for row in rows]
+    def pipeline(self, limits: Limits) -> Pipeline:
+        tokenizers = self.source_tokenizer, self.assets.tokenizer
+        return Pipeline(self.replay, *tokenizers, limits, Strings(), self._runner)
 
-    def label_ids(self, texts: Sequence[str]) -> list[list[int]]:
-        blank = [*self.tokenizer.target_start, self.tokenizer.end_id]
-        return [row or blank for row in frame_targets(self.tokenizer, texts)]
+    def best_texts(self, sources: Any, prefixes: Any, changes: dict[str, Any]) -> list[str]:
+        options = self.options(changes)
+        replies = self.replies(sources, prefixes, options)
+        self._report([reply.status for reply in replies], options)
+        best = [reply.translations[0] for reply in replies]
+        if options.max_length is None:
+            _warn(
+                "not finished at the length cap (raise `max_length`)", [t.truncated for t in best]
+            )
+        return [translation.text for translation in best]
 
     def translate(
-        self,
-        sources: Any,
-        prefixes: Sequence[str] | None,
-        options: DecodingOptions,
-        seeds: np.ndarray | None = None,
+        self, sources: Any, prefixes: Any, options: DecodingOptions
     ) -> list[list[Translation]]:
-        tokenizer = self.tokenizer
+        replies = self.replies(sources, prefixes, options)
+        self._report([r.status for r in replies], None)  # Each `Translation` shows if it was cut.
+        return [reply.translations for reply in replies]
+
+    def replies(
+        self, sources: Any, prefixes: Any, options: DecodingOptions, first: int = 0
+    ) -> list[Reply]:
+        """`first` is the number of the first row, which its seed follows."""
+        _ = self.tokenizer
+        source = self._source(sources, is_text=self.source_tokenizer is not None)
+        count = len(tree.flatten(source)[0])
+        target = None if prefixes is None else self._prefixes(prefixes, count)
+        request = Request(source, target, row_seeds(options.seed, count, first))
+        pipeline = self._own_pipeline(source, options)
+
+        sizes = Strings().sizes(source.strings) if isinstance(source, Text) else np.zeros(count)
+        order, replies = np.argsort(sizes, kind="stable"), dict[int, Reply]()
+        each = options.n_best * (options.max_length or 1024)
+        step = max(min(_REQUEST_ROWS, _REQUEST_TOKENS // each), 1)
+        for rows in np.split(order, range(step, count, step)):
+            part = tree.map_structure(lambda x, rows=rows: x if x is None else x[rows], request)
+            answer = pipeline.answer(part, options, as_text=True)
+            replies.update(zip(rows.tolist(), map(_reply, *answer), strict=True))
+        return [replies[at] for at in range(count)]
+
+    def source_ids(
+        self, texts: Sequence[str], options: DecodingOptions
+    ) -> list[tuple[Any, Status]]:
+        """For each text, the ids that the model is given, and its status."""
+        text = Text(as_strings(texts))
+        _, reader = self._own_pipeline(text, options).open(Request(text))
+        rows = zip(*reader.source(text)[0], reader.ledger.status, strict=True)
+        return [(ids[:length].tolist(), Status(status)) for ids, length, status in rows]
+
+    def generate(self, source: Any, prefix: Any, changes: dict[str, Any]) -> Hypotheses:
+        """Ids need no reading, so they go straight to the engine. A bad one is an error."""
+        replay, options = self.replay, self.options(changes)
+        if replay.decoder_only:
+            self._refuse_prefix(prefix)
+            source, prefix = {}, source
+        if any(map(is_traced, tree.flatten([source, prefix]))):
+            return self._generate_in_graph(named(source), prefix, options)
+        source = replay.source.arrays(source)
+        forced = None if prefix is None else self._forced(prefix)
+        seeds = row_seeds(options.seed, _batch_size(source, forced and forced.values))
+        lengths = ops.convert_to_numpy(replay.source.lengths(source)) if source else None
+        job = Job(source, task_rows(replay, options, lengths, forced, seeds))
+        return self._runner.search(job, options).hypotheses
+
+    def score(self, source: Any, target: Any) -> Scores:
+        source = {} if source is None else source
+        if any(map(is_traced, tree.flatten([source, target]))):
+            job = Job(named(source), {"labels": ops.cast(target, "int32")})
+            per_token = self.engine.log_probs(job)
+            return Scores(per_token, ops.sum(per_token, axis=1))
+        source, options = self._source(source, _is_text(source)), self.assets.decoding
+        if _is_text(target):
+            _ = self.tokenizer
+            labels: Text | Ids = Text(as_strings(target))
+        else:
+            labels = Ids.unpadded(self._target_ids("target", target, 0), self.replay.ids.pad_id)
+        _batch_size(source, labels[0])
+        pipeline = self._own_pipeline(source, options)
+        per_token, _, _, status = pipeline.score(Request(source, labels), skips_empty=False)
+        self._report(status.tolist(), options)
+        if isinstance(labels, Ids):  # As wide as they were given.
+            width = labels.values.shape[1]
+            per_token = np.pad(per_token, [(0, 0), (0, width)])[:, :width]
+        return Scores(per_token, per_token.sum(axis=1))
+
+    def _generate_in_graph(self, source: Any, prefix: Any, options: DecodingOptions) -> Hypotheses:
+        """Inside the caller's own `tf.function`."""
+        replay, count = self.replay, ops.shape(tree.flatten(source or prefix)[0])[0]
+        if prefix is not None:
+            prefix = Ids.unpadded(ops.cast(prefix, "int32"), replay.ids.pad_id)
+        if options.samples and options.seed is None and HAS_GRAPH_RANDOMNESS:
+            seeds = fresh_seeds(count)
+        else:
+            seeds = ops.arange(count, dtype="int32") + int(row_seeds(options.seed, 1)[0])
+        lengths = replay.source.lengths(source) if source else None
+        job = Job(source, task_rows(replay, options, lengths, prefix, seeds))
+        return self.engine.search(job, options).hypotheses
+
+    def _own_pipeline(self, source: Any, options: DecodingOptions) -> Pipeline:
+        """Only text is cut. The caller chose the length of arrays."""
+        limit = self.source_limit(options) if isinstance(source, Text) else None
+        return self.pipeline(Limits.for_python(self.replay, limit))
+
+    def _source(self, given: Any, is_text: bool) -> Any:
+        if not is_text:
+            return self.replay.source.arrays(given)
         if self.source_tokenizer is None:
-            forced = None if prefixes is None else frame_prefixes(tokenizer, prefixes)
-            found = self.runner.generate(sources, forced, options, seeds)
-            return [self._texts(found, row, False) for row in range(len(found.scores))]
-        rows, cut = self.source_ids(sources, self.source_limit(options))
-        forced = self._forced(prefixes, len(rows))
-        seeds = row_seeds(options.seed, len(rows)) if seeds is None else seeds
-        results = [[Translation("", 0.0, False)] for _ in rows]
-        for batch in self._batches(rows):
-            prefix = forced and [forced[at] for at in batch]
-            found = self.runner.generate([rows[at] for at in batch], prefix, options, seeds[batch])
-            for row, at in enumerate(batch):
-                results[at] = self._texts(found, row, cut[at])
-        return results
+            raise InputError("This model has no tokenizer for its source. Pass ids or features.")
+        return Text(as_strings(given))
 
-    def _forced(self, prefixes: Sequence[str] | None, count: int) -> list[list[int]] | None:
-        if prefixes is None and (self.generator.decoder_only or not self.tokenizer.target_start):
-            return None
-        texts = [""] * count if prefixes is None else stripped(prefixes)
-        if len(texts) != count:
-            raise InputError(f"There are {count} sources but {len(texts)} prefixes.")
-        return frame_prefixes(self.tokenizer, texts)
+    def _prefixes(self, prefixes: Sequence[str], count: int) -> Text:
+        self._refuse_prefix(prefixes if self.replay.decoder_only else None)
+        strings = as_strings(prefixes)
+        if len(strings) != count:
+            raise InputError(f"There are {count} sources but {len(strings)} prefixes.")
+        return Text(strings)
 
-    def _batches(self, rows: list[list[int]]) -> Iterator[list[int]]:
-        """Indices of sentences of like length; of equal length, if padding would change them."""
-        wanted = [at for at, row in enumerate(rows) if row or self.generator.decoder_only]
-        batch: list[int] = []
-        for at in sorted(wanted, key=lambda at: len(rows[at])):
-            length = len(rows[at])
-            full = len(batch) == _BATCH_SENTENCES or (len(batch) + 1) * length > _BATCH_TOKENS
-            pads = bool(batch) and len(rows[batch[0]]) < length
-            if batch and (full or (pads and not self.generator.verdict.ignores_padding)):
-                yield batch
-                batch = []
-            batch.append(at)
-        if batch:
-            yield batch
+    @staticmethod
+    def _refuse_prefix(prefix: Any) -> None:
+        if prefix is not None:
+            raise InputError("A decoder-only model takes no `prefix`: extend the prompt.")
 
-    def _texts(self, found: Hypotheses, row: int, cut: bool) -> list[Translation]:
-        texts = self.tokenizer.decode(found.tokens[row])
-        ranked = zip(texts, found.scores[row].tolist(), found.truncated[row].tolist(), strict=True)
-        translations = [Translation(*hypothesis, cut) for hypothesis in ranked]
-        return translations[:1] + [t for t in translations[1:] if is_possible(t.score)]
+    def _forced(self, prefix: Any) -> Ids:
+        """Each row's tokens from column 0 on, without padding or a prompt's start token."""
+        ids, is_prompt = self.replay.ids, self.replay.decoder_only
+        given = self._target_ids("prompt" if is_prompt else "prefix", prefix, room=1)
+        real_first = np.argsort(given == ids.pad_id, axis=1, kind="stable")
+        forced = Ids.unpadded(np.take_along_axis(given, real_first, axis=1), ids.pad_id)
+        starts = (forced.padded(-1)[:, 0] == ids.start_id) & is_prompt
+        return forced.without_first(starts.astype("int32"))
+
+    def _target_ids(self, name: str, rows: Any, room: int) -> np.ndarray:
+        pad_id, limit = self.replay.ids.pad_id, self.replay.max_target_length
+        try:
+            ids = pad_rows(rows, pad_id, "int32")
+        except (TypeError, ValueError):
+            raise InputError(f"`{name}` must hold token ids. Received: {rows!r:.60}") from None
+        if ids.ndim != 2:
+            raise InputError(f"`{name}` must have shape [batch, time]. Received: {ids.shape}")
+        check_ids(ids, self.replay.graph.vocab_size, f"`{name}`")
+        longest = (ids != pad_id).sum(1).max(initial=0)
+        if limit and longest + room > limit:
+            raise InputError(
+                f"A {name} of length {longest} is too long for the decoder's learned "
+                f"position table (max_length={limit})."
+            )
+        return ids[:, :limit]
+
+    def _report(self, statuses: list[Any], options: DecodingOptions | None) -> None:
+        """Raises for a refused row, and warns of the rest; with `options`, also of cuts."""
+        if Status.BAD_INPUT in statuses:
+            most = self.replay.max_target_length or LONGEST
+            raise InputError(
+                f"Row {statuses.index(Status.BAD_INPUT)} cannot be used: its prefix or target is "
+                f"too long for the decoder (max_length={most}), "
+                "or its source holds an id out of range or a number that is not finite."
+            )
+        remarks = dict(REMARKS)
+        if options:
+            limit = self.source_limit(options)
+            remarks[Status.SOURCE_CUT] = f"cut to {limit} tokens (`max_source_length`)"
+        for status, remark in remarks.items():
+            _warn(remark, [found == status for found in statuses], stacklevel=5)
+
+
+def _reply(texts: Any, scores: Any, truncated: Any, status: int) -> Reply:
+    ranked = zip(map(bytes.decode, texts), scores.tolist(), truncated.tolist(), strict=True)
+    return Reply.of(ranked, Status(status))
 
 
 def _is_text(rows: Any) -> bool:
     return isinstance(rows, str | list | tuple) and any(isinstance(row, str) for row in rows)
 
 
-def _warn(what: str, indices: list[int]) -> None:
-    shown = ", ".join(map(str, indices[:5])) + (", ..." if len(indices) > 5 else "")
-    warnings.warn(f"{len(indices)} text(s) {what}: index {shown}.", DataWarning, stacklevel=4)
+def _batch_size(*arguments: Any) -> int:
+    sizes = [len(array) for array in tree.flatten(arguments) if array is not None]
+    if len(set(sizes)) > 1:
+        raise InputError(f"Every argument needs one row per sentence. Received {sizes} rows.")
+    return sizes[0]
+
+
+def _warn(what: str, applies: list[bool], stacklevel: int = 4) -> None:
+    if indices := np.flatnonzero(applies).tolist():
+        shown = ", ".join(map(str, indices[:5])) + (", ..." if len(indices) > 5 else "")
+        warnings.warn(f"{len(indices)} text(s) {what}: index {shown}.", DataWarning, stacklevel)

@@ -1,29 +1,30 @@
-"""Writes a model as the next numbered SavedModel in a folder that TF Serving watches."""
+"""Exports a `Seq2Seq`: its signatures, requests to warm them up, and a check of their answers."""
 
-import contextlib
-import errno
-import shutil
-import uuid
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import keras
+import numpy as np
 
-from keras_transformer.backend.tensors import NAME
-from keras_transformer.errors import InputError, cause
+from keras_transformer.backend.tensors import require_tensorflow
+from keras_transformer.decoding.limits import MERGED_ROWS, WORK_BUDGET
+from keras_transformer.errors import ExportError, cause
 from keras_transformer.model.blueprint import write_blueprint
 from keras_transformer.model.seq2seq import Seq2Seq
-from keras_transformer.paths import PARTIAL, local_path, sync, versions
-from keras_transformer.serving.card import card_text
-from keras_transformer.serving.comparison import compare, own_answers
-from keras_transformer.serving.files import BATCHING, CARD, DEFAULT
-from keras_transformer.serving.graph.limits import batching_parameters
-from keras_transformer.serving.graph.plan import Plan
-from keras_transformer.serving.runtime.verify import verify_export
-from keras_transformer.serving.warm_up import Request, requests_for, write_warm_up
+from keras_transformer.serving.files import DEFAULT
+from keras_transformer.serving.plan import Plan
+from keras_transformer.serving.publish import Servable, publish
+from keras_transformer.serving.runtime.verify import Verification
+from keras_transformer.serving.warm_up import WarmUp
+from keras_transformer.status import Status
+from keras_transformer.text.strings import as_strings
+
+_TEXTS = ("A dog runs.", "Zwölf Boxkämpfer, 12 €", "¿Qué?  你好", "")
+_SHORT = 8  # Tokens to write in a warm-up, where a signature lets the request say.
+
+Arrays = dict[str, np.ndarray]
 
 
 def export(
@@ -34,6 +35,7 @@ def export(
     sampling: Mapping[str, Any] | None = None,
     about: Mapping[str, Any] | None = None,
     xla: bool = False,
+    work_budget: float = WORK_BUDGET,
     **options: Any,
 ) -> Path:
     """Publishes the model, with its tokenizer and search, as `path/N` for the next free N.
@@ -51,95 +53,131 @@ def export(
         about: Facts for the model card, such as the data's credit and licence, and a score.
         xla: Also compile the search for requests of one short sentence. That pays for small
             models, and the server must then be started with `--xla_cpu_compilation_enabled=true`.
+        work_budget: How many times the cost of ordinary sentences of its size a row may ask for.
+            The search of a row that asks for more is cut short, with `Status.OVER_BUDGET`.
         **options: See `DecodingOptions`. They are fixed in the export. `n_best` is the length of
             that signature's lists, and by default the beam's size.
 
     Returns:
         The new version's folder.
     """
-    if NAME != "tensorflow":
-        raise InputError(
-            f"Exporting needs the TensorFlow backend, not {NAME}. Save the model, "
-            "and export it with KERAS_BACKEND=tensorflow."
-        )
+    require_tensorflow("Exporting", "Save the model, and export it with KERAS_BACKEND=tensorflow.")
     model = model if isinstance(model, Seq2Seq) else Seq2Seq.from_model(model)
-    base, plan = local_path(path), Plan.of(model, options, signatures, sampling, xla)
-    card = card_text(model, plan, about)
-    with _staging(base) as staged:
-        (staged / CARD).parent.mkdir()
-        (staged / CARD).write_text(card, "utf-8")
-        _check(model, plan, staged, _write(model, plan, staged))
-        return _publish(staged)
+    plan = Plan.of(model, options, signatures, sampling, xla, work_budget)
+    return publish(
+        path,
+        lambda folder: _servable(model, plan, folder),
+        lambda servable, verified: _compare(model, plan, servable.warm_up[0].inputs, verified),
+        about,
+    )
 
 
-@contextlib.contextmanager
-def _staging(base: Path) -> Iterator[Path]:
-    """A folder beside the versions. The server ignores it, as its name is not a number."""
-    if (base / "saved_model.pb").exists():
-        raise InputError(f"{base} is itself a SavedModel. Give the folder that holds the versions.")
-    if base.exists() and not base.is_dir():
-        raise InputError(f"{base} is a file. Give a folder to hold the export's versions.")
-    staged = base / f"{PARTIAL}{uuid.uuid4().hex}"
-    staged.mkdir(parents=True)
-    try:
-        yield staged
-    finally:
-        shutil.rmtree(staged, ignore_errors=True)
+def _servable(model: Seq2Seq, plan: Plan, folder: Path) -> Servable:
+    from keras_transformer.serving.graph.signatures import trace_signatures
+
+    signatures, tokenizers = trace_signatures(model.translator, plan)
+    return Servable(
+        signatures=signatures,
+        weights=[*(weight.value for weight in model.weights), *_blueprint(model, folder)],
+        modules=tokenizers,
+        warm_up=_warm_up(model, plan, signatures),
+        card=plan.card(model),
+        merged_rows=MERGED_ROWS if plan.merges else 1,
+        request_rows=plan.limits.request_rows,
+    )
 
 
-def _write(model: Seq2Seq, plan: Plan, folder: Path) -> Request:
-    """Writes the graph, the variables and the server's files. Returns the default's warm-up."""
-    import tensorflow as tf
-
-    from keras_transformer.serving.compaction import compact
-    from keras_transformer.serving.graph.signatures import Signatures
-
-    builder = Signatures(model, plan)
-    signatures, module = builder.trace(), tf.Module()
-    module.tokenizers = builder.tokenizers
-    # The bare variables and no others: Keras's wrappers are lost on the server's loader, and the
-    # model would bring its optimizer's slots along.
-    module.weights = [*(w.value for w in model.weights), *map(tf.Variable, _others(model, folder))]
-    module.captured = [v for function in signatures.values() for v in function.variables]
-    no_gradients = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
-    tf.saved_model.save(module, str(folder), signatures, no_gradients)
-    compact(folder)
-    requests = requests_for(model, plan, signatures)
-    write_warm_up(folder, requests)
-    (folder / BATCHING).write_text(batching_parameters(plan.merges))
-    return requests[0]
-
-
-def _others(model: Seq2Seq, folder: Path) -> list[Any]:
+def _blueprint(model: Seq2Seq, folder: Path) -> list[np.ndarray]:
     try:
         return write_blueprint(model, folder)
     except (NotImplementedError, TypeError, ValueError) as error:
         warnings.warn(
             f"This export will not load back as a Keras model, since Keras cannot save the model: "
             f"{cause(error)}",
-            stacklevel=4,
+            stacklevel=6,
         )
         return []
 
 
-def _check(model: Seq2Seq, plan: Plan, folder: Path, request: Request) -> None:
-    with ThreadPoolExecutor(1) as pool:  # Another process verifies while this one decodes.
-        verified = pool.submit(verify_export, folder, repeats=1)
-        own = own_answers(model, request.inputs, plan.default)
-    compare(model, own, verified.result().outputs[DEFAULT], plan.default)
+def _warm_up(model: Seq2Seq, plan: Plan, signatures: dict[str, Any]) -> list[WarmUp]:
+    """A request for each signature, the default's first, and for each shape that XLA compiles."""
+    source = _sample_source(model, plan)
+    count = len(next(iter(source.values())))
+    ids = np.full((count, 1), model.end_id, "int32")
+    source_ids = np.full((count, 1), (model.source_tokenizer or model).end_id)
+    values = {
+        "source": source_ids,
+        "prompt": source_ids,
+        "length": np.ones(count),
+        "prefix": as_strings([""] * count) if model.tokenizer else np.full_like(ids, model.pad_id),
+        "target": as_strings(["A"] * count) if model.tokenizer else ids,
+        "max_length": np.full(count, min(_SHORT, plan.limits.output_tokens)),
+        "length_penalty": np.full(count, plan.default.length_penalty),
+        "seed": np.arange(count),
+        **source,
+    }
+    specs = {name: function.structured_input_signature[1] for name, function in signatures.items()}
+    requests = [
+        WarmUp(name, {key: values[key].astype(x.dtype.as_numpy_dtype) for key, x in own.items()})
+        for name, own in specs.items()
+    ]
+    return requests + _compilations(model, plan) if plan.xla else requests
 
 
-def _publish(staged: Path) -> Path:
-    for written in (*staged.rglob("*"), staged):
-        sync(written)
-    number = max((int(version.name) for version in versions(staged.parent)), default=0) + 1
-    while True:
-        try:
-            version = staged.rename(staged.with_name(str(number)))
-        except OSError as error:  # Another export took the number first.
-            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST, errno.ENOTDIR):
-                raise
-            number += 1
-        else:
-            sync(version.parent)
-            return version
+def _sample_source(model: Seq2Seq, plan: Plan) -> Arrays:
+    """A few rows that `serving_default` takes; one, if padding would change the answers."""
+    replay = model.replay
+    if model.source_tokenizer is not None:
+        return {"text": as_strings(_TEXTS if plan.merges else _TEXTS[:1])}
+    if replay.decoder_only:
+        return {"prompt": np.array([[model.end_id], [model.pad_id]], "int32")}
+    limit = plan.limits.source_tokens
+    return replay.sample | {name: replay.sample[name][:, :limit] for name in replay.source.timed}
+
+
+def _compilations(model: Seq2Seq, plan: Plan) -> list[WarmUp]:
+    """For each compiled length, the shortest sentence that is padded to it."""
+    from keras_transformer.serving.graph.compiled import compiled_lengths
+
+    lengths = compiled_lengths(model.replay)
+    texts = ["a " * count for count in range(1, lengths[-1])]
+    sizes = [len(ids) for ids, _ in model.translator.source_ids(texts, plan.default)]
+    buckets, firsts = np.unique(np.searchsorted(lengths, sizes), return_index=True)
+    wanted = firsts[buckets < len(lengths)]
+    return [WarmUp(DEFAULT, {"text": as_strings([texts[at]])}) for at in wanted]
+
+
+def _compare(
+    model: Seq2Seq, plan: Plan, inputs: Arrays, verified: Callable[[], Verification]
+) -> None:
+    """The server's loader must answer the default's warm-up as the model does."""
+    from keras_transformer.serving.graph.signatures import serve
+
+    with keras.device("cpu:0"):  # A GPU's TF32 products would round otherwise than the server's.
+        own = serve(DEFAULT, inputs, model.translator.pipeline(plan.limits), plan)
+    served = verified().outputs[DEFAULT]
+    if (served["status"] == Status.NO_ANSWER).any():
+        raise ExportError(
+            "The model gives no output a finite score: its weights hold NaN, or the options "
+            "forbid every output. Nothing was published."
+        )
+    if plan.default.samples and plan.default.seed is None:
+        return  # It answered, and there is nothing to compare unseeded samples with.
+    half = any("16" in layer.compute_dtype for layer in model.layers)
+    pairs = zip(_answers(served, model), _answers(own, model), strict=True)
+    for (answer, score), (own_answer, own_score) in pairs:
+        close = np.isclose(score, own_score, rtol=0.1 if half else 1e-3, atol=1e-3)
+        # In half precision, rounding can tip a near tie between two hypotheses.
+        if not close or (answer != own_answer and not half):
+            raise ExportError(
+                f"The export answers {answer!r} (score {score:.4f}) where the model answers "
+                f"{own_answer!r} ({own_score:.4f}). Nothing was published."
+            )
+
+
+def _answers(outputs: Arrays, model: Seq2Seq) -> list[tuple[Any, float]]:
+    if "text" in outputs:
+        answers = [text.decode(errors="replace") for text in outputs["text"]]
+    else:
+        answers = [row[row != model.pad_id].tolist() for row in np.asarray(outputs["tokens"])]
+    return list(zip(answers, outputs["score"].tolist(), strict=True))

@@ -1,17 +1,26 @@
 """A toy model whose best outputs can be found by trying all of them."""
 
 import itertools
+import types
 
 import numpy as np
-from keras import ops
+from keras import ops, tree
 
 import keras_transformer as kt
-from keras_transformer.decoding.search.run import rows_per_sentence, search
+from keras_transformer.decoding.engine import search, task_rows, width_of
+from keras_transformer.decoding.rows import Ids
 from keras_transformer.decoding.search.task import Task
 from tests.reference import log_softmax
 from tests.support import END, PAD, START
 
 VOCAB = 5
+
+
+def make_task(options, seeds, forced=None, **own):
+    no_model = types.SimpleNamespace(decoder_only=False, max_target_length=None)
+    rows = task_rows(no_model, options, 0 * seeds, forced, seeds) | own
+    tensors = tree.map_structure(ops.convert_to_tensor, rows)
+    return Task(options, PAD, START, END, int(rows["max_length"].max()), **tensors)
 
 
 class Chain:
@@ -23,13 +32,14 @@ class Chain:
         self.sentences_left = []
         self.log_probs = log_softmax(self.logits)
 
-    def search(self, caps, only=None, prefix=None, shrinks=True, **settings):
+    def search(self, caps, only=None, prefix=None, shrinks=True, stops=None, **settings):
         sentences = np.arange(len(self.logits)) if only is None else np.array([only])
         options, caps = kt.DecodingOptions(**settings), np.broadcast_to(caps, sentences.shape)
         table = ops.convert_to_tensor(self.logits.reshape(-1, VOCAB), "float32")
 
         def step(tokens, index, cache):
             sentence, before = cache
+            self.steps += 1
             return ops.take(table, (sentence * VOCAB + before) * VOCAB + tokens, 0), (
                 sentence,
                 tokens,
@@ -38,15 +48,16 @@ class Chain:
         # The cache says whose row is whose, so there is nothing more to narrow.
         step.can_narrow, step.narrow = shrinks, self.sentences_left.append
 
-        def ints(values):
-            return ops.convert_to_tensor(np.array(values, "int32"))
-
-        rows = np.repeat(sentences, rows_per_sentence(options))
-        penalties = ops.convert_to_tensor([options.length_penalty] * len(caps), "float32")
-        seeds, forced = ints(sentences + (options.seed or 0)), prefix and ints(prefix)
-        task = Task(options, PAD, START, END, int(max(caps)), ints(caps), penalties, seeds, forced)
-        found = search(step, (ints(rows), ints(rows * 0)), task, int(max(caps)))
-        return kt.Hypotheses(*map(ops.convert_to_numpy, found))
+        self.steps = 0
+        seeds, caps = (np.array(x, "int32") for x in (sentences + (options.seed or 0), caps))
+        forced = prefix and Ids.unpadded(np.array(prefix, "int32"), -1)
+        task = make_task(
+            options, seeds, forced, max_length=caps, stop_length=np.minimum(caps, stops or caps)
+        )
+        rows = ops.convert_to_tensor(np.repeat(sentences, width_of(options)).astype("int32"))
+        outcome = search(step, (rows, rows * 0), task, task.capacity)
+        found, self.steps_needed = tree.map_structure(ops.convert_to_numpy, outcome)
+        return found
 
     def next_log_probs(self, sentence, tokens):
         before, last = [PAD, START, *tokens][-2:]

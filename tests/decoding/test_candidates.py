@@ -6,10 +6,11 @@ from keras import ops
 
 import keras_transformer as kt
 from keras_transformer.backend import kernels
-from keras_transformer.decoding.search.constraints import best_continuations
-from keras_transformer.decoding.search.task import Task
+from keras_transformer.decoding.search.candidates import best_continuations
+from keras_transformer.decoding.search.task import State
+from tests.decoding.chain import make_task
 from tests.reference import log_softmax
-from tests.support import END, PAD, START, numpy
+from tests.support import END, PAD, numpy
 
 BATCH, WIDTH, COUNT = 3, 4, 8
 
@@ -29,11 +30,14 @@ def test_the_best_continuations_equal_a_full_sort(purpose, vocab, index):
     totals[..., [PAD, *banned, *([END] if index == 0 else [])]] = -np.inf
     cells = np.argsort(-totals.reshape(BATCH, -1))[:, :COUNT]
 
-    rows = ops.convert_to_tensor(np.full(BATCH, 9, "int32"))
-    task = Task(kt.DecodingOptions(banned_tokens=banned), PAD, START, END, 9, rows, rows, rows)
-    given = map(ops.convert_to_tensor, (logits.reshape(-1, vocab), so_far))
+    task = make_task(kt.DecodingOptions(banned_tokens=banned), np.zeros(BATCH, "int32"))
+    state = State.start((), task, [0.0] * WIDTH, 1)._replace(
+        position=ops.convert_to_tensor(index, "int32"), log_probs=ops.convert_to_tensor(so_far)
+    )
     with kernels.tuned(purpose):
-        found = best_continuations(*given, None, ops.convert_to_tensor(index, "int32"), task, COUNT)
+        found = best_continuations(
+            ops.convert_to_tensor(logits.reshape(-1, vocab)), state, task, COUNT
+        )
     scores, parents, tokens = map(numpy, found)
     np.testing.assert_array_equal(tokens, cells % vocab)
     np.testing.assert_array_equal(parents, cells // vocab + WIDTH * np.arange(BATCH)[:, None])

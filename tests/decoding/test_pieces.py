@@ -1,15 +1,12 @@
 """A large request is cut up, and comes back as if it had not been."""
 
-import keras
 import numpy as np
 import pytest
-from keras import ops
 
-import keras_transformer as kt
 from keras_transformer.backend import kernels
-from tests import reference
+from tests import reference, support
 from tests.decoding.graphs import around, model_of
-from tests.support import assert_close, floats, numpy, padded_ids, teacher_forcing
+from tests.support import assert_close, numpy, padded_ids, teacher_forcing
 
 
 @pytest.mark.tensorflow
@@ -62,23 +59,29 @@ def test_scores_inside_a_users_function_have_the_gradient_of_a_full_pass():
     assert_close(scored(tf.constant(source), tf.constant(labels)), gradient(full_pass), 1e-3)
 
 
-def test_a_mask_for_each_head_may_blind_one():
-    layer = kt.MultiHeadAttention(4, num_key_value_heads=2)
-    query, memory = floats(6, 1, 8), ops.convert_to_tensor(floats(2, 5, 8))
-    mask = np.random.default_rng(0).random((1, 4, 1, 5)) < 0.6
-    mask[:, 1] = False
-    expected = layer(query, ops.repeat(memory, 3, 0), attention_mask=mask)
-    pending, visible = keras.KerasTensor((None, 1, 8)), ops.convert_to_tensor(mask)
-    step, _ = layer.start_decoding(kt.Decoding(2, 3, 4), pending, memory, attention_mask=visible)
-    assert_close(
-        step(ops.convert_to_tensor(0), (), ops.convert_to_tensor(query))[0], expected, 1e-5
-    )
-
-
 @pytest.mark.tensorflow
-def test_large_weights_take_other_ops_to_the_same_result():
-    rows, table, bias = floats(3, 512), floats(4200, 512), floats(4200)
-    with kernels.tuned("search"):
-        x, weights = ops.convert_to_tensor(rows), ops.convert_to_tensor(table)
-        assert_close(kernels.tied_projection(weights)(x), rows @ table.T, 1e-3)
-        assert_close(kernels.affine(x, ops.transpose(weights), bias), rows @ table.T + bias, 1e-3)
+@pytest.mark.parametrize(("beam_size", "most_rows"), [(2, 32), (64, 4)])
+def test_a_search_runs_in_trimmed_pieces_that_shrink_on_the_tuned_kernels(
+    beam_size, most_rows, monkeypatch
+):
+    import tensorflow as tf
+
+    from keras_transformer.decoding.replay.replay import Replay
+
+    model, sources, rows, tuned = support.perturbed(support.small_model()), [], [], []
+    make_step = Replay.step
+
+    def watched(self, source, decoding):
+        step = make_step(self, source, decoding)
+        tuned.append(kernels.is_tuned())
+        tf.numpy_function(sources.append, [tf.shape(source["source"])], [])
+        narrow = step.narrow
+        step.narrow = lambda x: (tf.numpy_function(rows.append, [tf.size(x)], []), narrow(x))
+        return step
+
+    monkeypatch.setattr(Replay, "step", watched)
+    model.generate(padded_ids([2, 1, 2] * 23 + [9]), beam_size=beam_size)
+    counts, widths = np.transpose(sources)
+    assert counts.sum() == 70 and counts.max() == most_rows
+    assert (widths == 9).sum() == 1 and widths.min() == 1
+    assert len(rows) > len(sources) and all(tuned)

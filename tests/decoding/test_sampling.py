@@ -34,8 +34,9 @@ def next_probs(chain, tokens, temperature=1.0, top_k=VOCAB, top_p=1.0):
 )
 def test_frequencies_follow_the_exact_distribution(settings):
     chain = Chain(2, sentences=1)
-    found = chain.search(2, n_best=DRAWS, **settings)
-    counts = collections.Counter(map(unpadded, found.tokens[0]))
+    chain.logits = chain.logits.repeat(DRAWS // 1000, axis=0)
+    found = chain.search(2, n_best=1000, **settings)
+    counts = collections.Counter(map(unpadded, found.tokens.reshape(DRAWS, 2)))
     assert set(map(len, counts)) == {2}
     for first, second in itertools.product(range(VOCAB), repeat=2):
         p = (

@@ -69,23 +69,33 @@ def test_neither_n_best_nor_the_early_stop_changes_the_best(seed, monkeypatch):
     one, five = chain.search(9, **settings), chain.search(9, n_best=5, **settings)
     monkeypatch.setattr(
         "keras_transformer.decoding.search.beam._best_reachable",
-        lambda beam, task: (
-            ops.where(beam.position < 9, np.inf, -np.inf) + 0 * beam.log_probs[:, :1]
-        ),
+        lambda log_probs, index, task: ops.where(index < 9, np.inf, -np.inf) + 0 * log_probs[:, :1],
     )
     full_run = chain.search(9, n_best=5, **settings)
     np.testing.assert_array_equal(one.tokens[:, 0], five.tokens[:, 0])
     np.testing.assert_array_equal(five.tokens, full_run.tokens)
 
 
-@pytest.mark.tensorflow
-def test_search_stops_long_before_a_distant_cap(monkeypatch):
-    from keras_transformer.decoding import beam
+def test_search_stops_long_before_a_distant_cap():
+    chain = Chain(0, end_bias=6.0)
+    chain.search(200, beam_size=3)
+    assert chain.steps < 20 and chain.steps_needed.max() < 20
 
-    steps, extend = [], beam._extend
-    monkeypatch.setattr(beam, "_extend", lambda *args: steps.append(1) or extend(*args))
-    Chain(0, end_bias=6.0).search(200, beam_size=3)
-    assert len(steps) < 20
+
+@pytest.mark.parametrize("shrinks", [True, False])
+@pytest.mark.parametrize("settings", [{"beam_size": 1}, {"length_penalty": 1.0}], ids=str)
+def test_a_search_that_needs_fewer_steps_than_it_is_allowed_is_unchanged(settings, shrinks):
+    chain = Chain(4, sentences=12)
+    free, needed = chain.search(12, shrinks=shrinks, **settings), chain.steps_needed
+    allowed = int(np.median(needed))
+    stopped, unharmed = (
+        chain.search(12, shrinks=shrinks, stops=allowed, **settings),
+        needed < allowed,
+    )
+    assert 0 < unharmed.sum() < 12
+    np.testing.assert_array_equal(chain.steps_needed, np.minimum(needed, allowed))
+    np.testing.assert_array_equal(stopped.tokens[unharmed], free.tokens[unharmed])
+    assert not stopped.tokens[:, :, allowed:].any()
 
 
 @pytest.mark.parametrize("beam_size", [1, 3])
@@ -136,6 +146,11 @@ def test_missing_hypotheses_are_empty_with_a_finite_score():
         ({"top_p": 1.5}, "`top_p`.*Received: 1.5"),
         ({"temperature": 0}, "`temperature` must be above 0"),
         ({"length_penalty": float("nan")}, "Received: nan"),
+        ({"beam_size": 257}, "`beam_size` must be at most 256. Received: 257"),
+        ({"n_best": 1025, "top_k": 5}, "`n_best` must be at most 1,024"),
+        ({"max_length": 2**31}, "`max_length` must be at most 65,536"),
+        ({"min_length": 2**31}, "`min_length` must be at most 65,536"),
+        ({"no_repeat_ngram_size": 65}, "`no_repeat_ngram_size` must be at most 64"),
         ({"beam_sise": 2}, "Did you mean `beam_size`"),
     ],
 )

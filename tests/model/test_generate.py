@@ -66,6 +66,18 @@ def test_fifty_lengths_cause_a_bounded_number_of_traces():
     assert len(traces) <= {"tensorflow": 0, "jax": 3, "torch": 50}[keras.backend.backend()]
 
 
+def test_other_numbers_cause_no_new_trace_and_are_obeyed(model, monkeypatch):
+    def sample(**options):
+        usual = {"temperature": 1.0, "top_p": 0.9, "repetition_penalty": 1.1, "min_length": 2}
+        return model.generate(SOURCE, seed=1, max_length=6, **usual | options).tokens
+
+    first = sample()
+    monkeypatch.setattr("keras_transformer.backend.loops.compile_inference", None)
+    for change in ({"temperature": 9}, {"top_p": 0.01}, {"repetition_penalty": 0.1}):
+        assert (sample(**change) != first).any()
+    assert END not in sample(min_length=6, max_length_ratio=3, max_source_length=9)
+
+
 def test_new_weights_and_lora_reach_a_compiled_search():
     model = perturbed(support.small_model())
     before = model.generate(SOURCE, beam_size=1, max_length=4).scores

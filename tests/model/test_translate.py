@@ -1,3 +1,4 @@
+import keras
 import numpy as np
 import pytest
 
@@ -53,3 +54,43 @@ def test_a_graph_that_loses_its_mask_is_given_no_padding(tokenizer):
         together = model.translate_n_best(texts, max_length=3)
     apart = [model.translate_n_best([text], max_length=3)[0] for text in texts]
     np.testing.assert_allclose([t[0].score for t in together], [t[0].score for t in apart], 1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.tensorflow
+def test_a_new_model_learns_what_the_stored_one_did(tokenizer):
+    sources, targets = zip(*support.number_pairs(70, seed=9), strict=True)
+    assert support.learn_numbers(tokenizer).translate(sources) == list(targets)
+
+
+def test_score_cuts_a_long_source_as_translate_does(translator):
+    model = kt.Seq2Seq.from_model(translator, decoding=kt.DecodingOptions(max_source_length=3))
+    with pytest.warns(kt.DataWarning, match="1 text.* cut to 3 tokens.*index 0"):
+        cut, short, blank = model.score(["two four " * 500, "two four", ""], ["zwei vier"] * 3)[1]
+    assert cut == pytest.approx(short, abs=1e-5) and blank < short < 0
+
+
+def test_a_long_prompt_loses_its_start(tokenizer):
+    target, embed = support.id_inputs()[1], kt.PositionalEmbedding(tokenizer.vocab_size, 8)
+    logits = embed(kt.DecoderBlock(2, 8)(embed(target)), reverse=True)
+    model = support.perturbed(kt.Seq2Seq({"target": target}, logits, tokenizer=tokenizer))
+    prompts = ["one " * 99 + "two three", "two three", "one one"]
+    long, end, start = model.translate_n_best(prompts, max_source_length=2, max_length=3)
+    assert (long[0].source_cut, end[0].source_cut) == (True, False)
+    assert long[0].score == pytest.approx(end[0].score, abs=1e-5) != start[0].score
+
+
+def test_what_opens_every_target_also_opens_those_of_a_model_that_reads_no_text(tokenizer):
+    opening = kt.Tokenizer(tokenizer.proto, target_start=tokenizer.encode(["vier"])[0])
+    source, target = keras.Input((None, 3), name="source"), support.id_inputs()[1]
+    embed, memory = kt.PositionalEmbedding(opening.vocab_size, 8), keras.layers.Masking()(source)
+    logits = embed(kt.DecoderBlock(2, 8)(embed(target), memory), reverse=True)
+    model = kt.Seq2Seq({"source": source, "target": target}, logits, tokenizer=opening)
+    frames = support.floats(2, 4, 3)
+    expected = opening.decode(
+        model.generate(frames, prefix=[opening.target_start] * 2, max_length=3).tokens[:, 0]
+    )
+    assert model.translate(frames, max_length=3) == expected
+    frames[1, 2, 0] = np.nan
+    with pytest.raises(kt.InputError, match="Row 1 .* not finite"):
+        model.translate(frames, max_length=3)

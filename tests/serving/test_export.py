@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 
 import keras_transformer as kt
+from keras_transformer.serving import publish
+from keras_transformer.serving.warm_up import WarmUp
 from tests import support
 from tests.decoding import graphs
 from tests.serving.files import batching_of, replace_graph
@@ -62,7 +64,7 @@ def test_the_batching_never_merges_more_than_the_limits_hold(version):
         batching.max_execution_batch_size.value,
         limits["source_tokens"] + limits["output_tokens"],
     )
-    assert batching.enable_large_batch_splitting.value and batching.pad_variable_length_inputs
+    assert batching.enable_large_batch_splitting.value and not batching.pad_variable_length_inputs
     assert 4096 <= batching.max_batch_size.value <= merged * batching.max_enqueued_batches.value
     assert merged * (tokens + tokens**2 // 128) <= limits["request_work"]
     assert merged * limits["text_bytes"] <= limits["request_bytes"]
@@ -97,25 +99,38 @@ def test_a_file_that_was_cut_short_is_reported(copy, part, read):
 
 
 def test_exports_at_once_get_different_numbers(tmp_path, monkeypatch):
-    import importlib
-
-    module = importlib.import_module("keras_transformer.serving.export")
-    monkeypatch.setattr(module, "versions", lambda base: [])  # All look before any has published.
+    monkeypatch.setattr(publish, "versions", lambda base: [])  # All look before any has published.
     staged = [tmp_path / f".partial-{at}" for at in range(8)]
     for folder in staged:
         folder.mkdir()
         (folder / "saved_model.pb").write_text(folder.name)
     with ThreadPoolExecutor(8) as pool:
-        published = list(pool.map(module._publish, staged))
+        published = list(pool.map(publish._numbered, staged))
     assert sorted(int(folder.name) for folder in published) == list(range(1, 9))
     assert [(p / "saved_model.pb").read_text() for p in published] == [s.name for s in staged]
 
 
 def test_an_export_that_answers_differently_is_not_published(tmp_path, monkeypatch):
-    monkeypatch.setattr("keras_transformer.serving.graph.engine.finite", lambda scores: scores - 1)
+    def only_in_the_graph(scores, ledger):
+        return scores if isinstance(scores, np.ndarray) else scores - 1
+
+    monkeypatch.setattr("keras_transformer.decoding.request._finite", only_in_the_graph)
     with pytest.raises(kt.ExportError, match="Nothing was published"):
         kt.export(graphs.language_model(), tmp_path, signatures=[], beam_size=1, max_length=2)
     assert not list(tmp_path.iterdir())
+
+
+def test_any_function_can_be_published(tmp_path):
+    import tensorflow as tf
+
+    factor, seen = tf.Variable(3.0), []
+    spec = tf.TensorSpec([None], tf.float32, "x")
+    scale = tf.function(lambda x: {"y": x * factor}).get_concrete_function(spec)
+    warm_up = [WarmUp("serving_default", {"x": np.array([2.0], "float32")})]
+    servable = publish.Servable({"serving_default": scale}, [factor], [], warm_up, {}, 8, 64)
+    version = publish.publish(tmp_path, lambda _: servable, lambda _, wait: seen.append(wait()))
+    assert seen[0].outputs["serving_default"]["y"].tolist() == [6.0]
+    assert kt.ExportedModel(version)(x=[1.0, 5.0])["y"].tolist() == [3.0, 15.0]
 
 
 def test_the_quick_start_asks_for_one_pass_of_grappler():
@@ -156,6 +171,7 @@ def test_kerass_own_export_keeps_working(translator, tmp_path):
         ("m", {"n_best": 5}, "a beam at least as wide"),
         ("m", {"signatures": ["best"]}, "`signatures` must be a list among"),
         ("m", {"sampling": {"beam_size": 2}}, "`sampling` sets"),
+        ("m", {"work_budget": 0}, "`work_budget` must be from 1"),
         ("m", {"about": {"score": float("nan")}}, "`about` must be"),
     ],
 )

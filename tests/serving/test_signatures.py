@@ -95,10 +95,10 @@ def test_pairs_are_scored_as_the_model_scores_them(exported, translator):
     assert outputs["length"].tolist() == [len(x) + 1 for x in translator.tokenizer.encode(targets)]
 
 
-def test_ids_are_served_however_the_server_pads_them(exported, translator):
+def test_ids_are_served_however_a_client_pads_them(exported, translator):
     rows = [[*row, translator.end_id] for row in translator.tokenizer.encode(TEXTS)]
     lengths = [len(row) for row in rows]
-    source = np.array([row + [rows[0][0]] * (9 - len(row)) for row in rows])  # As the server does.
+    source = np.array([row + [rows[0][0]] * (9 - len(row)) for row in rows])
     outputs = exported("tokens", source=source, length=lengths)
     assert translator.tokenizer.decode(outputs["tokens"]) == translator.translate(TEXTS)
     assert_same_row(outputs, 1, exported("tokens", source=rows[1:2], length=lengths[1:2]))
@@ -108,6 +108,37 @@ def test_ids_are_served_however_the_server_pads_them(exported, translator):
     assert answered["status"].tolist() == [0, *[Status.BAD_INPUT] * 4, Status.EMPTY]
     np.testing.assert_array_equal(answered["tokens"][0], outputs["tokens"][1])
     assert not answered["tokens"][1:].any()
+    no_columns = exported("tokens", source=np.zeros((2, 0), int), length=[0, 1])
+    assert no_columns["status"].tolist() == [Status.EMPTY, Status.BAD_INPUT]
+
+
+def test_python_reads_bad_text_as_the_export_does(exported, translator):
+    texts = [text for text in BAD_TEXTS if isinstance(text, str) and len(text) < 99]
+    outputs = exported(text=texts)
+    with pytest.warns(kt.DataWarning, match="invalid UTF-8"), pytest.warns(match="NUL: index 4"):
+        own = [best for best, *_ in translator.translate_n_best(texts)]
+    assert strings(outputs["text"]) == [best.text for best in own]
+    assert_close(outputs["score"], np.array([best.score for best in own]))
+
+
+def test_a_row_that_asks_for_too_much_is_cut_short_whatever_it_is_merged_with(exported):
+    def asking(count):  # So high a penalty makes the longest output the best.
+        greedy = {"max_length": [1088] * count, "length_penalty": [10.0] * count}
+        return call(exported, "with_options", ["one"] * count, **greedy)
+
+    alone, merged, crowd = asking(1), asking(32), asking(150)
+    assert {*alone["status"], *merged["status"], *crowd["status"]} == {Status.OVER_BUDGET}
+    assert_same_row(merged, 31, alone)
+    words = [len(outputs["text"][0].split()) for outputs in (crowd, alone)]
+    assert 10 < words[0] < words[1] < 100
+
+
+def test_ordinary_sentences_are_within_their_budget_even_with_a_distant_cap(exported, translator):
+    texts = [source for source, _ in support.number_pairs(150, seed=5)]
+    outputs = call(
+        exported, "with_options", texts, max_length=[1088] * 150, length_penalty=[0.3] * 150
+    )
+    assert not outputs["status"].any() and strings(outputs["text"]) == translator.translate(texts)
 
 
 @pytest.mark.parametrize("signature", OPTIONS)

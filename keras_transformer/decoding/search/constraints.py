@@ -1,24 +1,44 @@
-"""Rules on the next token. A ban does not renormalize the tokens that remain."""
+"""Rules on the next token. A ban does not renormalize the tokens that remain.
+
+A rule that looks at the tokens so far is a function like `_no_repeated_ngram`, and an entry in
+`history_rules`. It may only lower log-probabilities, or beam search's early stop would be unsafe.
+"""
+
+from collections.abc import Callable
 
 import numpy as np
 from keras import ops
 
-from keras_transformer.backend import kernels
 from keras_transformer.backend.tensors import Tensor
-from keras_transformer.decoding.search.task import IMPOSSIBLE, Task, flat_index, top_k
+from keras_transformer.decoding.search.task import IMPOSSIBLE, State, Task, flat, flat_index
+
+# From log-probabilities [batch * width, vocab] to lower ones. Of `state.tokens`, only the first
+# `state.position` columns are filled.
+Rule = Callable[[Tensor, State, Task], Tensor]
 
 
-def next_log_probs(
-    logits: Tensor, history: Tensor, index: Tensor, task: Task, width: int
-) -> Tensor:
-    """`[rows, vocab]` logits and `[rows, time]` tokens so far -> `[batch, width, vocab]`."""
+def history_rules(task: Task) -> list[Rule]:
+    """Those that the task turns on, in the order in which they apply."""
+    switches = {
+        _repetition_penalty: task.repetition_penalty is not None,
+        _no_repeated_ngram: task.options.no_repeat_ngram_size is not None,
+    }
+    return [rule for rule, is_on in switches.items() if is_on]
+
+
+def allowed_log_probs(logits: Tensor, state: State, task: Task) -> Tensor:
+    """From logits `[batch * width, vocab]` to `[batch, width, vocab]`, with every rule applied."""
     vocab = logits.shape[-1]
-    model = ops.log_softmax(logits)
-    allowed = _against_repeats(model, history, index, task)
-    allowed = ops.reshape(allowed, (-1, width, vocab)) + _bans(index, task, vocab)[:, None]
+    by_sentence = (-1, state.log_probs.shape[1], vocab)
+    allowed = model = ops.log_softmax(logits)
+    for rule in history_rules(task):
+        allowed = rule(allowed, state, task)
+    always, early = map(ops.convert_to_tensor, ban_tables(task, vocab))
+    bans = always + early * too_short(state.position, task)
+    allowed = ops.reshape(allowed, by_sentence) + bans[:, None]
     if task.forced is None:
         return allowed
-    return _force(allowed, ops.reshape(model, (-1, width, vocab)), index, task)
+    return _force(allowed, ops.reshape(model, by_sentence), state.position, task)
 
 
 def ban_tables(task: Task, vocab: int) -> np.ndarray:
@@ -30,26 +50,22 @@ def ban_tables(task: Task, vocab: int) -> np.ndarray:
 
 def too_short(index: Tensor, task: Task) -> Tensor:
     """`[batch, 1]`: 1 where the output may not end yet, else 0."""
-    return ops.cast(task.length_at(index) <= task.options.min_length, "float32")
+    return ops.cast(task.length_at(index) <= task.min_length[:, None], "float32")
 
 
-def _bans(index: Tensor, task: Task, vocab: int) -> Tensor:
-    always, early = map(ops.convert_to_tensor, ban_tables(task, vocab))
-    return always + too_short(index, task) * early
+def _repetition_penalty(log_probs: Tensor, state: State, task: Task) -> Tensor:
+    penalty = ops.repeat(task.repetition_penalty, state.log_probs.shape[1])[:, None]
+    return ops.where(_repeats(state, 1, log_probs.shape[-1]), log_probs * penalty, log_probs)
 
 
-def _against_repeats(log_probs: Tensor, history: Tensor, index: Tensor, task: Task) -> Tensor:
-    penalty, size = task.options.repetition_penalty, task.options.no_repeat_ngram_size
-    vocab = log_probs.shape[-1]
-    if penalty != 1:
-        log_probs = ops.where(_repeats(history, index, 1, vocab), log_probs * penalty, log_probs)
-    if size:
-        log_probs = ops.where(_repeats(history, index, size, vocab), IMPOSSIBLE, log_probs)
-    return log_probs
+def _no_repeated_ngram(log_probs: Tensor, state: State, task: Task) -> Tensor:
+    repeats = _repeats(state, task.options.no_repeat_ngram_size or 0, log_probs.shape[-1])
+    return ops.where(repeats, IMPOSSIBLE, log_probs)
 
 
-def _repeats(history: Tensor, index: Tensor, size: int, vocab: int) -> Tensor:
+def _repeats(state: State, size: int, vocab: int) -> Tensor:
     """`[rows, vocab]`: the tokens that would complete a run of `size` that has occurred before."""
+    history, index = state.tokens, state.position
     rows, time = ops.shape(history)
     positions = ops.arange(time, dtype="int32")
     shifted = ops.pad(history, [[0, 0], [size, 0]], constant_values=-1)
@@ -58,8 +74,8 @@ def _repeats(history: Tensor, index: Tensor, size: int, vocab: int) -> Tensor:
         then = ops.take(shifted, positions + size - back, axis=1)
         now = ops.take(shifted, ops.reshape(index + size - back, (1,)), axis=1)
         matches = ops.logical_and(matches, ops.equal(then, now))
-    cells = ops.reshape(flat_index(history, vocab), (-1,))
-    counts = ops.segment_sum(ops.reshape(ops.cast(matches, "float32"), (-1,)), cells, rows * vocab)
+    cells = flat(flat_index(history, vocab))
+    counts = ops.segment_sum(flat(ops.cast(matches, "float32")), cells, rows * vocab)
     return ops.reshape(counts, (-1, vocab)) > 0
 
 
@@ -71,58 +87,3 @@ def _force(allowed: Tensor, model: Tensor, index: Tensor, task: Task) -> Tensor:
     score = ops.where(task.length_at(index)[:, :, None] > 0, model, 0.0)
     is_token = ops.equal(ops.arange(model.shape[-1], dtype="int32"), token)
     return ops.where(token < 0, allowed, ops.where(is_token, score, IMPOSSIBLE))
-
-
-BLOCK = 64
-
-
-def best_continuations(
-    logits: Tensor, so_far: Tensor, history: Tensor, index: Tensor, task: Task, count: int
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Summed log-probabilities, parent rows and tokens, each `[batch, count]`, best first.
-
-    `logits` is `[batch * width, vocab]`, and `so_far` the `[batch, width]` sums before this step.
-    """
-    width, vocab, options = so_far.shape[1], logits.shape[1], task.options
-    if task.forced is not None or options.no_repeat_ngram_size or options.repetition_penalty != 1:
-        allowed = ops.reshape(next_log_probs(logits, history, index, task, width), (-1, vocab))
-        cells = _Blocks(allowed, width)
-        return cells.best(*cells.highest(so_far, count), count)
-    cells = _Blocks(logits, width)
-    log_sum = kernels.log_sum_exp(logits, ops.max(cells.peaks, axis=1))
-    always, early = (table.reshape(-1, BLOCK) for table in ban_tables(task, cells.padded_vocab))
-    # A block's peak may be a banned token, so each such block calls for one more.
-    spare = width * int((always + early).any(axis=1).sum())
-    scores, chosen = cells.highest(so_far - ops.reshape(log_sum, (-1, width)), count + spare)
-    always, early = (
-        kernels.take(ops.convert_to_tensor(table), chosen % cells.per_row)
-        for table in (always, early)
-    )
-    return cells.best(scores + always + early * too_short(index, task)[:, :, None], chosen, count)
-
-
-class _Blocks:
-    """`[batch * width, vocab]` scores, cut into blocks."""
-
-    def __init__(self, scores: Tensor, width: int) -> None:
-        self._width, self._vocab = width, scores.shape[1]
-        self.per_row = -(-self._vocab // BLOCK)
-        self.padded_vocab = self.per_row * BLOCK
-        if missing := self.padded_vocab - self._vocab:
-            scores = ops.pad(scores, [[0, 0], [0, missing]], constant_values=8 * IMPOSSIBLE)
-        self._blocks = ops.reshape(scores, (-1, BLOCK))
-        self.peaks = ops.reshape(ops.max(self._blocks, axis=1), (-1, self.per_row))
-
-    def highest(self, offsets: Tensor, count: int) -> tuple[Tensor, Tensor]:
-        """Each sentence's best blocks once `offsets` are added to its rows, and their numbers."""
-        per_sentence = self._width * self.per_row
-        peaks = ops.reshape(self.peaks + ops.reshape(offsets, (-1, 1)), (-1, per_sentence))
-        chosen = flat_index(top_k(peaks, min(count, per_sentence))[1], per_sentence)
-        offsets = kernels.take(ops.reshape(offsets, (-1, 1)), chosen // self.per_row)
-        return kernels.take(self._blocks, chosen) + offsets, chosen
-
-    def best(self, scores: Tensor, chosen: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
-        scores, cells = top_k(ops.reshape(scores, (-1, scores.shape[1] * BLOCK)), count)
-        block = kernels.pick(chosen, cells // BLOCK)
-        tokens = ops.minimum(block % self.per_row * BLOCK + cells % BLOCK, self._vocab - 1)
-        return ops.maximum(scores, IMPOSSIBLE), block // self.per_row, tokens

@@ -1,4 +1,4 @@
-"""What a search is asked, and what it answers."""
+"""What a search is asked, what it holds as it runs, and what it answers."""
 
 import dataclasses
 from collections.abc import Callable
@@ -6,12 +6,16 @@ from typing import Any, NamedTuple
 
 from keras import ops, tree
 
-from keras_transformer.backend import kernels
+from keras_transformer.backend import kernels, loops
 from keras_transformer.backend.tensors import Tensor
 from keras_transformer.decoding.options import DecodingOptions
 
 # The score of what cannot be. It is finite, so that no arithmetic on it gives NaN.
 IMPOSSIBLE = -1e9
+
+# All that a search knows of the model: (tokens [rows], index, cache) -> (logits [rows, vocab],
+# cache). The hypotheses of one sentence are adjacent rows.
+Step = Callable[[Tensor, Tensor, Any], tuple[Tensor, Any]]
 
 
 class Hypotheses(NamedTuple):
@@ -29,27 +33,26 @@ class Hypotheses(NamedTuple):
     truncated: Any
 
 
-class Found(NamedTuple):
-    """Hypotheses as a search holds them, each `[batch, n_best]`."""
-
-    tokens: Tensor  # [batch * n_best, time], with any prompt, and with anything past the length
-    lengths: Tensor  # without the prompt
-    scores: Tensor
-    truncated: Tensor
-
-
 @dataclasses.dataclass(frozen=True)
 class Task:
-    """One search. `options` shape its graph; the tensors are `[batch]`, and may vary by row."""
+    """One search. `options` shape its graph, and the tensors hold a value for each sentence."""
 
     options: DecodingOptions
     pad_id: int
     start_id: int
     end_id: int
-    capacity: Any  # The most steps that any row can take.
+    capacity: Any  # The most steps that any sentence can take.
+
+    _: dataclasses.KW_ONLY
     max_length: Tensor
+    stop_length: Tensor  # Where the search gives up: `max_length`, or sooner under a budget.
+    min_length: Tensor
     length_penalty: Tensor
-    seed: Tensor
+    n_best: Tensor = None  # How many of `options.n_best` must be final, if not all.
+    repetition_penalty: Tensor = None
+    temperature: Tensor = None
+    top_p: Tensor = None
+    seed: Tensor = None
     forced: Tensor = None  # [batch, time]: tokens that open the output, padded with -1
     prompt_length: Tensor = None  # How many of those are given, and so neither scored nor counted.
 
@@ -59,17 +62,14 @@ class Task:
 
     def of(self, sentences: Tensor) -> "Task":
         """The same for some of its sentences."""
-        names = ("max_length", "length_penalty", "seed", "forced", "prompt_length")
-        given = {name: getattr(self, name) for name in names if getattr(self, name) is not None}
-        taken = {name: kernels.take(tensor, sentences) for name, tensor in given.items()}
+        rows = {f.name: getattr(self, f.name) for f in dataclasses.fields(self) if f.kw_only}
+        taken = {name: kernels.take(x, sentences) for name, x in rows.items() if x is not None}
         return dataclasses.replace(self, **taken)
 
     def length_at(self, index: Tensor) -> Tensor:
         """`[batch, 1]`: each output's length with position `index` filled; below 1 in a prompt."""
-        given = (
-            ops.zeros_like(self.max_length) if self.prompt_length is None else self.prompt_length
-        )
-        return (index + 1 - given)[:, None]
+        given = self.prompt_length
+        return (index + 1 - (ops.zeros_like(self.max_length) if given is None else given))[:, None]
 
     def normalize(self, log_probs: Tensor, lengths: Tensor) -> Tensor:
         """Scores from summed log-probabilities, `[batch, n]`."""
@@ -78,9 +78,69 @@ class Task:
         scores = log_probs / ops.power(base, self.length_penalty[:, None])
         return ops.where(is_possible(log_probs), scores, IMPOSSIBLE)
 
+    def endings(self, last: Tensor, log_probs: Tensor, index: Tensor) -> tuple[Tensor, ...]:
+        """For `[batch, n]` hypotheses that put `last` at `index`: which stop there, and for all
+        of them the lengths, scores and `truncated` that a `Finished` holds.
+        """
+        lengths = ops.zeros_like(last) + self.length_at(index)
+        ends = ops.logical_and(ops.equal(last, self.end_id), lengths > 0)
+        stops = ops.logical_or(ends, lengths >= self.stop_length[:, None])
+        return stops, lengths, self.normalize(log_probs, lengths), ops.logical_not(ends)
+
+
+class Finished(NamedTuple):
+    """The hypotheses that have stopped, in a fixed number of places for each sentence."""
+
+    tokens: Tensor  # [batch, places, time], with any prompt, and with anything past the length
+    lengths: Tensor  # [batch, places], without the prompt
+    scores: Tensor  # [batch, places], IMPOSSIBLE in an empty place
+    truncated: Tensor  # [batch, places]
+
+
+class State(NamedTuple):
+    """A search between two steps. Each sentence has `width` live hypotheses."""
+
+    position: Tensor  # The index of the token to come.
+    last: Tensor  # [batch * width]
+    tokens: Tensor  # [batch * width, time]
+    cache: Any  # the step's own, each [batch * width, ...]
+    log_probs: Tensor  # [batch, width], summed; IMPOSSIBLE for a hypothesis that is not alive
+    finished: Finished
+    unfinished: Tensor  # [batch]: whether the sentence needs another step
+    steps: Tensor  # [batch]: how many it has needed
+
+    @classmethod
+    def start(cls, cache: Any, task: Task, log_probs: list[float], places: int) -> "State":
+        batch, width = task.batch_size, len(log_probs)
+        return cls(
+            position=ops.zeros((), "int32"),
+            last=ops.full((batch * width,), task.start_id, "int32"),
+            tokens=loops.empty_history([batch * width, None], task.capacity, "int32"),
+            cache=cache,
+            log_probs=ops.zeros((batch, 1), "float32") + ops.array([log_probs], "float32"),
+            finished=Finished(
+                tokens=loops.empty_history([batch, places, None], task.capacity, "int32"),
+                lengths=ops.zeros((batch, places), "int32"),
+                scores=ops.full((batch, places), IMPOSSIBLE, "float32"),
+                truncated=ops.zeros((batch, places), "bool"),
+            ),
+            unfinished=ops.ones((batch,), "bool"),
+            steps=ops.zeros((batch,), "int32"),
+        )
+
+    def of(self, sentences: Tensor) -> "State":
+        """The same for some of its sentences."""
+        width = self.log_probs.shape[1]
+        rows = flat(sentences[:, None] * width + ops.arange(width, dtype="int32"))
+        return State(self.position, *take_rows(self[1:4], rows), *take_rows(self[4:], sentences))
+
 
 def is_possible(log_probs: Tensor) -> Tensor:
     return log_probs > IMPOSSIBLE / 2
+
+
+def flat(tensor: Tensor) -> Tensor:
+    return ops.reshape(tensor, (-1,))
 
 
 def flat_index(columns: Tensor, width: Any) -> Tensor:
@@ -88,26 +148,10 @@ def flat_index(columns: Tensor, width: Any) -> Tensor:
     return ops.arange(ops.shape(columns)[0], dtype="int32")[:, None] * width + columns
 
 
+def take_rows(nest: Any, rows: Tensor) -> Any:
+    return tree.map_structure(lambda tensor: kernels.take(tensor, rows), nest)
+
+
 def top_k(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
     values, columns = ops.top_k(scores, k)
     return values, ops.cast(columns, "int32")
-
-
-class Method(NamedTuple):
-    """A way to search, as functions of its state."""
-
-    start: Callable[[Any, Task], Any]
-    advance: Callable[[Any, Any, Task], Any]
-    unfinished: Callable[[Any, Task], Tensor]  # [batch]
-    found: Callable[[Any, Task], Found]
-    keep: Callable[[Any, Tensor, Task], Any]  # The state of some sentences alone.
-
-
-def rows_of(nest: Any, sentences: Tensor, each: int = 1) -> Any:
-    """Of tensors that have `each` rows for a sentence, the rows of `sentences`."""
-    rows = sentences
-    if each > 1:
-        rows = ops.reshape(
-            ops.reshape(rows, (-1, 1)) * each + ops.arange(each, dtype="int32"), (-1,)
-        )
-    return tree.map_structure(lambda tensor: kernels.take(tensor, rows), nest)

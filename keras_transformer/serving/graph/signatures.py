@@ -1,153 +1,163 @@
-"""The functions that an export serves: tokenizer, search and detokenizer in one graph."""
+"""The functions that an export serves. Each makes a `Request` of its inputs, and answers it."""
 
-from collections.abc import Callable, Sequence
+import dataclasses
+import functools
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
+from keras import ops
 
+from keras_transformer.backend.tensors import Tensor, fresh_seeds
+from keras_transformer.decoding.engine import Engine, Job, graph_options
 from keras_transformer.decoding.options import DecodingOptions
-from keras_transformer.decoding.search.task import Hypotheses, is_possible
-from keras_transformer.model.seq2seq import Seq2Seq
-from keras_transformer.serving.graph.engine import Engine, finite
-from keras_transformer.serving.graph.limits import Limits
-from keras_transformer.serving.graph.plan import Plan
-from keras_transformer.serving.graph.readers import (
-    ArrayReader,
-    IdReader,
-    Reader,
-    Source,
-    Tensors,
-    TextReader,
-    opened,
-)
-from keras_transformer.serving.graph.rows import Rows
-from keras_transformer.serving.graph.targets import IdTargets, Targets, TextTargets
-from keras_transformer.status import Status
+from keras_transformer.decoding.reading import Arrays, Text
+from keras_transformer.decoding.request import Pipeline, Request
+from keras_transformer.decoding.rows import Ids, library_of
+from keras_transformer.decoding.search.loop import Outcome
+from keras_transformer.model.translator import Translator, row_seeds
+from keras_transformer.serving.files import DEFAULT
+from keras_transformer.serving.graph.compiled import compiled_search
+from keras_transformer.serving.graph.strings import GraphStrings
+from keras_transformer.serving.plan import Plan
 
-_PER_ROW = {"max_length": tf.int32, "length_penalty": tf.float32, "seed": tf.int32}
+_TEXT, _IDS = tf.TensorSpec([None], tf.string), tf.TensorSpec([None, None], tf.int32)
+_WHOLE, _REAL = tf.TensorSpec([None], tf.int32), tf.TensorSpec([None], tf.float32)
+# What a signature takes beside its source and its prefix or target.
+_SETTINGS = {
+    "with_options": {"max_length": _WHOLE, "length_penalty": _REAL},
+    "sample": {"max_length": _WHOLE, "seed": _WHOLE},
+    "tokens": {"length": _WHOLE},
+}
+_MOST_ID_ROWS = 65_536  # Even a row that is refused is answered with a full row of padding.
 
 
-class Signatures:
-    """Traces a plan's signatures. It is not saved itself: a saved Keras model breaks the server.
+def trace_signatures(translator: Translator, plan: Plan) -> tuple[dict[str, Any], list[tf.Module]]:
+    """The concrete functions by name, and the tokenizers' modules that must be saved with them."""
+    own = translator.pipeline(plan.limits)
+    strings = GraphStrings(own.source_tokenizer, own.tokenizer)
+    engines = {xla: _SharedSearches(translator.engine, xla) for xla in (False, True)}
 
-    Attributes:
-        tokenizers: The graphs that the signatures use, which must be saved with them.
-    """
+    def traced(name: str) -> Any:
+        engine = engines[plan.xla and name in (DEFAULT, "tokens")]
+        pipeline = dataclasses.replace(own, strings=strings, engine=engine)
 
-    def __init__(self, model: Seq2Seq, plan: Plan) -> None:
-        self._model, self._plan = model, plan
-        self._generator = model.translator.generator
-        self._engine = Engine(self._generator, plan.limits)
-        used = {id(t): t for t in (model.source_tokenizer, model.tokenizer) if t is not None}
-        self._graphs = {key: tokenizer.to_graph() for key, tokenizer in used.items()}
-        self.tokenizers = list(self._graphs.values())
-        self._reader, self._targets = self._own_reader(plan.limits), self._own_targets(plan.limits)
+        def signature(**inputs: tf.Tensor) -> Arrays:
+            return serve(name, inputs, pipeline, plan)
 
-    def trace(self) -> dict[str, Any]:
-        """The concrete functions, by name."""
-        return {name: getattr(self, f"_{name}")() for name in self._plan.signatures}
+        specs = {key: tf.TensorSpec.from_spec(x, key) for key, x in _specs(name, own).items()}
+        return tf.function(signature, autograph=False).get_concrete_function(**specs)
 
-    def _serving_default(self) -> Any:
-        return self._search(self._plan.default, self._reader, self._targets)
+    return {name: traced(name) for name in plan.signatures}, list(strings.graphs.values())
 
-    def _n_best(self) -> Any:
-        return self._search(self._plan.ranked, self._reader, self._targets, ranked=True)
 
-    def _with_options(self) -> Any:
-        per_row = ("max_length", "length_penalty", "prefix")
-        return self._search(self._plan.ranked, self._reader, self._targets, per_row)
+def serve(name: str, inputs: Arrays, pipeline: Pipeline, plan: Plan) -> Arrays:
+    """One signature's outputs. Given Python's pipeline and NumPy inputs, it gives the model's."""
+    source = _source(name, inputs, pipeline)
+    if name == "score":
+        scored = pipeline.score(Request(source, _target(inputs["target"], pipeline)))
+        return {"score": scored.score, "length": scored.length, "status": scored.status}
 
-    def _sample(self) -> Any:
-        per_row = ("max_length", "seed", "prefix")
-        return self._search(self._plan.sampled, self._reader, self._targets, per_row)
+    options = plan.options_of(name)
+    settings = {key: inputs[key] for key in _SETTINGS.get(name, ())}
+    any_input = next(iter(inputs.values()))
+    zeros = library_of(any_input).zeros([ops.shape(any_input)[0]], "int32")
+    prefix = None
+    if _takes_prefix(name, pipeline):
+        prefix = _target(inputs["prefix"], pipeline)
+    elif name == "n_best":  # With blank prefixes, it shares the traced search of `with_options`.
+        prefix = Text(tf.zeros_like(zeros, tf.string)) if pipeline.tokenizer else Ids.none(zeros)
+    own = settings.get("max_length"), settings.get("length_penalty")
+    request = Request(source, prefix, _seeds(settings.get("seed"), options, zeros), *own)
+    if name in ("n_best", "with_options"):
+        request = request._replace(n_best=zeros + (options.n_best if name == "n_best" else 1))
 
-    def _tokens(self) -> Any:
-        reader = IdReader(self._generator, self._plan.limits, with_lengths=True)
-        targets = IdTargets(self._generator, self._plan.limits)
-        return self._search(self._plan.default, reader, targets)
+    as_text = pipeline.tokenizer is not None and name != "tokens"
+    written, scores, truncated, status = pipeline.answer(request, options, as_text)
+    outputs = {"text": written} if as_text else {"tokens": _at_full_width(written, pipeline)}
+    outputs |= {"score": scores, "truncated": truncated}
+    if name != "n_best":
+        outputs = {key: ranked[:, 0] for key, ranked in outputs.items()}
+    return {**outputs, "status": status}
 
-    def _score(self) -> Any:
-        def serve(inputs: Tensors, rows: Rows) -> Tensors:
-            source = Source({}, tf.zeros([rows.count], tf.int32))
-            if not self._generator.decoder_only:
-                source = self._reader.read(inputs, rows)
-            labels = self._targets.labels(inputs["target"], rows)
-            outputs = self._engine.log_probs(source, labels, rows)
-            score = finite(outputs["score"])
-            return {**outputs, "score": score, "status": _status(score)}
 
-        sources = {} if self._generator.decoder_only else self._reader.specs
-        return self._concrete(serve, {**sources, "target": self._targets.spec})
-
-    def _search(
-        self,
-        options: DecodingOptions,
-        reader: Reader,
-        targets: Targets,
-        per_row: Sequence[str] = (),
-        ranked: bool = False,
-    ) -> Any:
-        def serve(inputs: Tensors, rows: Rows) -> Tensors:
-            source = reader.read(inputs, rows)
-            if "prefix" in specs:
-                prefixes = targets.prefixes(inputs["prefix"], rows)
-            else:
-                prefixes = self._openings(rows, always=ranked)
-            settings = {name: inputs[name] for name in per_row if name in _PER_ROW}
-            found = self._engine.generate(source, prefixes, settings, options, rows, xla)
-            return _outputs(found, targets, ranked)
-
-        xla = self._plan.xla and not (per_row or ranked)
+def _specs(name: str, pipeline: Pipeline) -> dict[str, tf.TensorSpec]:
+    replay, target = pipeline.replay, _IDS if pipeline.tokenizer is None else _TEXT
+    if name == "score" and replay.decoder_only:
+        specs = {}
+    elif name != "tokens" and pipeline.source_tokenizer is not None:
+        specs = {"text": _TEXT}
+    elif replay.decoder_only:
+        specs = {"prompt": _IDS}
+    elif name == "tokens":
+        specs = {"source": _IDS}
+    else:  # The model's own inputs. REST cannot send half precision.
         specs = {
-            name: tf.TensorSpec([None], _PER_ROW[name]) for name in per_row if name in _PER_ROW
+            key: tf.TensorSpec([None, *x.shape[1:]], "float32" if "float16" in x.dtype else x.dtype)
+            for key, x in replay.source.inputs.items()
         }
-        if "prefix" in per_row and not self._generator.decoder_only:
-            specs["prefix"] = targets.spec
-        return self._concrete(serve, {**reader.specs, **specs})
-
-    def _openings(self, rows: Rows, always: bool) -> tf.RaggedTensor | None:
-        """What opens every target. `always` gives empty ones, to share the search that forces."""
-        opening = getattr(self._model.tokenizer, "target_start", ())
-        if self._generator.decoder_only or not (opening or always):
-            return None
-        lengths = tf.zeros([rows.count], tf.int64)
-        return opened(tf.RaggedTensor.from_row_lengths(tf.zeros([0], tf.int32), lengths), opening)
-
-    def _concrete(
-        self, serve: Callable[[Tensors, Rows], Tensors], specs: dict[str, tf.TensorSpec]
-    ) -> Any:
-        def signature(**inputs: tf.Tensor) -> Tensors:
-            rows = Rows(next(iter(inputs.values())), self._plan.limits.request_rows)
-            outputs = serve({name: rows.head(tensor) for name, tensor in inputs.items()}, rows)
-            return rows.spread(outputs, {"tokens": self._generator.ids.pad_id})
-
-        named = {name: tf.TensorSpec.from_spec(spec, name) for name, spec in specs.items()}
-        return tf.function(signature, autograph=False).get_concrete_function(**named)
-
-    def _own_reader(self, limits: Limits) -> Reader:
-        tokenizer, generator = self._model.source_tokenizer, self._generator
-        if tokenizer is not None:
-            graph = self._graphs[id(tokenizer)]
-            return TextReader(tokenizer, graph, limits, prompts=generator.decoder_only)
-        if generator.decoder_only:
-            return IdReader(generator, limits, with_lengths=False)
-        return ArrayReader(generator, limits)
-
-    def _own_targets(self, limits: Limits) -> Targets:
-        tokenizer = self._model.tokenizer
-        if tokenizer is None:
-            return IdTargets(self._generator, limits)
-        return TextTargets(tokenizer, self._graphs[id(tokenizer)], limits)
+    if name == "score" or _takes_prefix(name, pipeline):
+        specs["target" if name == "score" else "prefix"] = target
+    return specs | _SETTINGS.get(name, {})
 
 
-def _outputs(found: Hypotheses, targets: Targets, ranked: bool) -> Tensors:
-    if not ranked:
-        found = Hypotheses(*(part[:, :1] for part in found))
-    outputs = {**targets.write(found.tokens), "score": found.scores, "truncated": found.truncated}
-    if not ranked:
-        outputs = {name: tensor[:, 0] for name, tensor in outputs.items()}
-    return {**outputs, "status": _status(found.scores[:, 0])}
+def _takes_prefix(name: str, pipeline: Pipeline) -> bool:
+    return name in ("with_options", "sample") and not pipeline.replay.decoder_only
 
 
-def _status(scores: tf.Tensor) -> tf.Tensor:
-    return tf.where(is_possible(scores), int(Status.OK), int(Status.NO_ANSWER))
+def _source(name: str, inputs: Arrays, pipeline: Pipeline) -> Text | Ids | Arrays:
+    replay = pipeline.replay
+    if name == "tokens":
+        return Ids(inputs["prompt" if replay.decoder_only else "source"], inputs["length"])
+    if "text" in inputs and pipeline.source_tokenizer is not None:
+        return Text(inputs["text"])
+    if "prompt" in inputs and replay.decoder_only:
+        return Ids.unpadded(inputs["prompt"], replay.ids.pad_id)
+    return {key: inputs[key] for key in replay.source.inputs}
+
+
+def _target(given: Tensor, pipeline: Pipeline) -> Text | Ids:
+    as_ids = pipeline.tokenizer is None
+    return Ids.unpadded(given, pipeline.replay.ids.pad_id) if as_ids else Text(given)
+
+
+def _seeds(given: Tensor, options: DecodingOptions, zeros: Tensor) -> Tensor:
+    """Never from a row's place in its batch: each gets the seed of a row that comes first."""
+    if given is not None:
+        return given * row_seeds(1, 1)[0]
+    if options.samples and options.seed is None and not isinstance(zeros, np.ndarray):
+        return fresh_seeds(tf.size(zeros))
+    return zeros + row_seeds(options.seed or 0, 1)[0]
+
+
+def _at_full_width(tokens: Tensor, pipeline: Pipeline) -> Tensor:
+    """Always one width: a server that splits a request has to join the answers again."""
+    (rows, _, time), width = ops.shape(tokens), pipeline.limits.output_tokens
+    message = f"A request for ids may have at most {_MOST_ID_ROWS} rows."
+    with tf.control_dependencies([tf.Assert(rows <= _MOST_ID_ROWS, [message])]):
+        extra = [[0, 0], [0, 0], [0, width - time]]
+        padded = tf.pad(tokens, extra, constant_values=pipeline.replay.ids.pad_id)
+    return tf.ensure_shape(padded, [None, tokens.shape[1], width])
+
+
+class _SharedSearches:
+    """Calls the engine in an export. Signatures that search alike share one traced search."""
+
+    def __init__(self, engine: Engine, xla: bool) -> None:
+        self._engine = engine
+        self._search = functools.partial(compiled_search, engine) if xla else engine.search
+        self._traced: dict[Any, Any] = {}
+
+    def search(self, job: Job, options: DecodingOptions, lengths: Tensor) -> Outcome:
+        specs = tf.nest.map_structure(lambda x: tf.TensorSpec([None, *x.shape[1:]], x.dtype), job)
+        key = (graph_options(options), repr(specs))
+        if key not in self._traced:
+            search = functools.partial(self._search, options=options)
+            self._traced[key] = tf.function(search, [specs], autograph=False)
+        outcome = self._traced[key](job)
+        for part in outcome.hypotheses:
+            part.set_shape([None, options.n_best, None][: part.shape.rank])
+        return outcome
+
+    def log_probs(self, job: Job, lengths: Tensor) -> Tensor:
+        return self._engine.log_probs(job)

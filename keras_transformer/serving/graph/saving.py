@@ -1,14 +1,32 @@
-"""Takes out of a saved graph what nothing needs to run it: a third of its size."""
+"""Saves functions and their variables as a SavedModel, without what nothing needs to run it."""
 
 from pathlib import Path
 from typing import Any
 
+import tensorflow as tf
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 from keras_transformer.serving.files import GRAPH
 
+TENSORFLOW_VERSION: str = tf.__version__
 
-def compact(folder: Path) -> None:
+
+def save_graph(
+    folder: Path, signatures: dict[str, Any], weights: list[Any], modules: list[tf.Module]
+) -> None:
+    root = tf.Module()
+    root.tokenizers = modules
+    # The bare variables and no others: Keras's wrappers are lost on the server's loader, and a
+    # model would bring its optimizer's slots along.
+    root.weights = [x if isinstance(x, tf.Variable) else tf.Variable(x) for x in weights]
+    root.captured = [v for function in signatures.values() for v in function.variables]
+    no_gradients = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
+    tf.saved_model.save(root, str(folder), signatures, no_gradients)
+    _compact(folder)
+
+
+def _compact(folder: Path) -> None:
+    """Takes a third off the graph's size."""
     saved = SavedModel.FromString((folder / GRAPH).read_bytes())
     for function in saved.meta_graphs[0].graph_def.library.function:
         _shorten_names(function)

@@ -1,0 +1,176 @@
+"""Search and scoring on one model, as functions of tensors.
+
+Nothing here leaves the graph, so all of it can be traced into an export.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import keras
+from keras import ops
+
+from keras_transformer.backend import kernels, loops
+from keras_transformer.backend.cross_entropy import cross_entropy
+from keras_transformer.backend.tensors import HAS_DYNAMIC_GRAPHS, Tensor
+from keras_transformer.decoding.options import LONGEST, DecodingOptions
+from keras_transformer.decoding.replay.inputs import extents
+from keras_transformer.decoding.replay.replay import Replay
+from keras_transformer.decoding.rows import Ids, library_of
+from keras_transformer.decoding.search.beam import beam_search
+from keras_transformer.decoding.search.loop import Outcome
+from keras_transformer.decoding.search.sampling import follow_paths
+from keras_transformer.decoding.search.task import Step, Task
+from keras_transformer.layers.protocol import Decoding
+
+LENGTH_ALLOWANCE = 10  # What a default length cap adds.
+PROMPT_ALLOWANCE = 64  # A prompt's length says nothing about its continuation's.
+
+_PIECE_ROWS, _PIECE_POSITIONS, _USUAL_WIDTH = 32, 2048, 8
+
+
+class Job(NamedTuple):
+    """A batch to search or score. Every tensor has a row for each sentence."""
+
+    source: dict[str, Tensor]  # By the model's names for its inputs.
+    rows: dict[str, Tensor]  # For a search, the tensors of a `Task`. For scoring, the "labels".
+
+    @property
+    def steps_needed(self) -> Tensor:
+        steps = self.rows["stop_length"] + self.rows.get("prompt_length", 0)
+        return library_of(steps).max(steps, initial=1)
+
+
+def task_rows(
+    replay: Replay, options: DecodingOptions, lengths: Tensor, forced: Ids | None, seeds: Tensor
+) -> dict[str, Tensor]:
+    """The options as tensors, for sources of these `lengths`. Other values cost no new trace."""
+    xp = library_of(seeds)
+    zeros = xp.zeros_like(seeds, "int32")
+    given = zeros if forced is None else forced.lengths
+    rows = {"min_length": zeros + int(options.min_length)}
+    if forced is not None:
+        rows |= {"forced": forced.padded(-1), "prompt_length": given * int(replay.decoder_only)}
+
+    if options.max_length:
+        caps = zeros + int(options.max_length)
+    elif replay.decoder_only:
+        caps = rows["min_length"] + PROMPT_ALLOWANCE
+    else:
+        scaled = xp.minimum(xp.array(lengths, "float32") * float(options.max_length_ratio), LONGEST)
+        caps = xp.maximum(xp.array(scaled, "int32"), xp.maximum(given, rows["min_length"]))
+        caps += LENGTH_ALLOWANCE
+    rows["max_length"] = rows["stop_length"] = within_table(replay, caps, rows)
+
+    numbers = {"length_penalty": options.length_penalty}
+    if options.repetition_penalty != 1:
+        numbers["repetition_penalty"] = options.repetition_penalty
+    if options.samples:
+        rows["seed"], numbers["temperature"] = seeds, options.temperature or 1.0
+    if options.top_p is not None and options.top_p < 1:
+        numbers["top_p"] = options.top_p
+    return rows | {name: xp.array(zeros, "float32") + float(x) for name, x in numbers.items()}
+
+
+def within_table(replay: Replay, caps: Tensor, rows: dict[str, Tensor]) -> Tensor:
+    """Length caps, lowered to what a learned position table leaves after each prompt."""
+    if not replay.max_target_length:
+        return caps
+    xp, room = library_of(caps), replay.max_target_length - rows.get("prompt_length", 0)
+    return xp.maximum(xp.minimum(caps, room), 1)
+
+
+def graph_options(options: DecodingOptions) -> DecodingOptions:
+    """Without what `task_rows` turns into tensors. Equal results can share a compiled search."""
+    usual = DecodingOptions()
+    names = ["max_length", "max_length_ratio", "min_length", "max_source_length", "length_penalty"]
+    names += ["repetition_penalty", "top_p", "seed"]
+    changes = {name: getattr(usual, name) for name in names}
+    return options.replace(**changes, temperature=1.0 if options.samples else None)
+
+
+def search(step: Step, cache: Any, task: Task, time: Any) -> Outcome:
+    """The search that the options ask for."""
+    keeps_a_beam = task.options.beam_size > 1 and not task.options.samples
+    return (beam_search if keeps_a_beam else follow_paths)(step, cache, task, time)
+
+
+def width_of(options: DecodingOptions) -> int:
+    """The live hypotheses of a sentence."""
+    return options.n_best if options.samples else options.beam_size
+
+
+def at_once(width: int) -> tuple[int, int]:
+    """The most sentences, and source positions, in a piece. A very wide beam gets fewer."""
+    share = _USUAL_WIDTH / max(width, _USUAL_WIDTH)
+    return max(int(_PIECE_ROWS * share), 1), int(_PIECE_POSITIONS * share)
+
+
+class Engine:
+    """Runs jobs on one model. It is a plain object, so Keras neither tracks nor saves it."""
+
+    def __init__(self, replay: Replay) -> None:
+        self.replay = replay
+
+    def search(self, job: Job, options: DecodingOptions, capacity: int | None = None) -> Outcome:
+        """`capacity` fixes the number of positions, for a backend that needs static shapes."""
+        longest = capacity or ops.max(job.rows["stop_length"], initial=0)
+
+        def search_piece(piece: Job) -> Outcome:
+            with kernels.tuned("search"):
+                return self.search_whole(piece, options, capacity, longest)
+
+        # Pieces are not sized by the length allowed, which few outputs reach.
+        no_size = ops.zeros_like(job.rows["stop_length"])
+        return self._in_pieces(search_piece, job, no_size, width_of(options))
+
+    def search_whole(self, job: Job, options: DecodingOptions, capacity: Any, time: Any) -> Outcome:
+        """Searches all rows as one batch, and pads their tokens to `time`."""
+        steps = job.steps_needed if capacity is None else capacity
+        task = Task(options, *self.replay.ids, steps, **job.rows)
+        step = self.replay.step(job.source, Decoding(task.batch_size, width_of(options), steps))
+        return search(step, step.empty_cache, task, time)
+
+    def log_probs(self, job: Job) -> Tensor:
+        """Of each label, `[batch, time]`; zero at padding."""
+        pad_id, time = self.replay.ids.pad_id, ops.shape(job.rows["labels"])[1]
+        trims = HAS_DYNAMIC_GRAPHS and self.replay.verdict.cacheable  # No position looks ahead.
+
+        def score_piece(piece: Job) -> Tensor:
+            labels = piece.rows["labels"]
+            labels = labels[:, : ops.max(extents(labels, pad_id))] if trims else labels
+            losses = cross_entropy(labels, self.replay.logits(piece.source, labels))
+            found = ops.where(ops.equal(labels, pad_id), 0.0, -losses)
+            return ops.pad(found, [[0, 0], [0, time - ops.shape(found)[1]]])
+
+        return self._in_pieces(score_piece, job, extents(job.rows["labels"], pad_id), width=1)
+
+    @property
+    def trims_sources(self) -> bool:
+        """Whether the source is ids alone, and may have any amount of padding."""
+        source = self.replay.source
+        only_ids = source.takes_ids and list(source.inputs) == source.timed[:1]
+        return self.replay.verdict.ignores_padding and only_ids
+
+    def _in_pieces(
+        self, function: Callable[[Job], Any], job: Job, sizes: Tensor, width: int
+    ) -> Any:
+        """`function(job)`, a few sentences of like length at a time, without spare padding."""
+        if not HAS_DYNAMIC_GRAPHS:  # There, `Runner` has cut a large job up already.
+            return function(job)
+        source, trims = self.replay.source, self.trims_sources
+        # Read once, out here: pieces that touched variables would have to wait for each other.
+        weights = [(weight, ops.copy(weight)) for weight in self.replay.model.weights]
+
+        def on_piece(piece: Job) -> Any:
+            if trims:
+                ids = piece.source["source"]
+                ids = ids[:, : ops.max(extents(ids, source.pad_value))]
+                piece = piece._replace(source={"source": ids})
+            with keras.StatelessScope(weights, initialize_variables=False):
+                return function(piece)
+
+        if trims:
+            sizes += extents(job.source["source"], source.pad_value)
+        elif "source" in source.timed:
+            sizes += ops.shape(job.source["source"])[1]
+        return loops.in_pieces(on_piece, job, sizes, *at_once(width))

@@ -1,0 +1,42 @@
+"""What a request does to a batch of strings, as ops that TF Serving links."""
+
+from typing import Any
+
+import tensorflow as tf
+
+from keras_transformer.text.strings import Strings
+from keras_transformer.text.tokenizers.base import BaseTokenizer
+
+
+class GraphStrings(Strings):
+    """`Strings` on tensors. `graphs` holds each tokenizer's module, which the export must save."""
+
+    def __init__(self, *tokenizers: BaseTokenizer | None) -> None:
+        used = {id(tokenizer): tokenizer for tokenizer in tokenizers if tokenizer is not None}
+        self.graphs = {key: tokenizer.to_graph() for key, tokenizer in used.items()}
+
+    def strip(self, texts: tf.Tensor) -> tf.Tensor:
+        return tf.strings.strip(texts)
+
+    def sizes(self, texts: tf.Tensor) -> tf.Tensor:
+        return tf.strings.length(texts)
+
+    def slice(self, texts: tf.Tensor, starts: tf.Tensor, sizes: tf.Tensor) -> tf.Tensor:
+        return tf.strings.substr(texts, starts, sizes)
+
+    def repair(self, texts: tf.Tensor) -> tf.Tensor:
+        return tf.strings.unicode_transcode(texts, "UTF-8", "UTF-8", errors="replace")
+
+    def replace(self, texts: tf.Tensor, pattern: str, by: str) -> tf.Tensor:
+        return tf.strings.regex_replace(texts, pattern, by)
+
+    def encode(self, tokenizer: BaseTokenizer, texts: tf.Tensor, kept: Any) -> tuple[Any, Any]:
+        ids = self.graphs[id(tokenizer)].encode(texts)[:, kept]
+        return ids.to_tensor(), tf.cast(ids.row_lengths(), tf.int32)
+
+    def decode(self, tokenizer: BaseTokenizer, tokens: tf.Tensor) -> tf.Tensor:
+        batch, n_best, time = tf.unstack(tf.shape(tokens))
+        rows = tf.reshape(tokens, [batch * n_best, time])
+        content = (rows != tokenizer.pad_id) & (rows != tokenizer.end_id)
+        texts = self.graphs[id(tokenizer)].decode(tf.ragged.boolean_mask(rows, content))
+        return tf.reshape(texts, [-1, tokens.shape[1]])

@@ -1,0 +1,59 @@
+"""The few things that a request does to a batch of strings, in Python.
+
+An export does the same with TensorFlow's ops, in `serving/graph/strings.py`. Strings are UTF-8
+bytes in both, here in a NumPy array of objects.
+"""
+
+import itertools
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from keras_transformer.backend.tensors import Tensor
+from keras_transformer.text.tokenizers.base import BaseTokenizer, text_list
+
+
+def as_strings(texts: Iterable[str]) -> np.ndarray:
+    """A lone surrogate goes on as the invalid UTF-8 that it is."""
+    texts = texts if isinstance(texts, str | bytes) else list(texts)
+    text_list(texts)  # Refuses what is not a list of strings.
+    return np.array([text.encode(errors="surrogatepass") for text in texts], object)
+
+
+class Strings:
+    """Each method takes and gives one entry for each row."""
+
+    def strip(self, texts: Tensor) -> Tensor:
+        return np.array([text.strip() for text in texts], object)
+
+    def sizes(self, texts: Tensor) -> Tensor:
+        """In bytes, as int32."""
+        return np.array([min(len(text), 2**31 - 1) for text in texts], "int32")
+
+    def slice(self, texts: Tensor, starts: Tensor, sizes: Tensor) -> Tensor:
+        spans = zip(texts, starts, sizes, strict=True)
+        return np.array([text[start : start + size] for text, start, size in spans], object)
+
+    def repair(self, texts: Tensor) -> Tensor:
+        """With U+FFFD in place of what is not UTF-8."""
+        return np.array([text.decode(errors="replace").encode() for text in texts], object)
+
+    def replace(self, texts: Tensor, pattern: str, by: str) -> Tensor:
+        """`pattern` must mean the same to Python's `re` and to TensorFlow's RE2."""
+        return np.array([re.sub(pattern, by, text.decode()).encode() for text in texts], object)
+
+    def encode(self, tokenizer: BaseTokenizer, texts: Tensor, kept: Any) -> tuple[Tensor, Tensor]:
+        """The `kept` slice of each text's ids, as `[batch, time]`, and their lengths."""
+        rows = [row[kept] for row in tokenizer.encode([text.decode() for text in texts])]
+        lengths = np.array([len(row) for row in rows], "int32")
+        values = np.zeros((len(rows), lengths.max(initial=0)), "int32")
+        values[np.arange(values.shape[1]) < lengths[:, None]] = [x for row in rows for x in row]
+        return values, lengths
+
+    def decode(self, tokenizer: BaseTokenizer, tokens: Tensor) -> Tensor:
+        """From padded `[batch, n, time]` to `[batch, n]`."""
+        rows = [row[row != tokenizer.pad_id] for row in itertools.chain(*tokens)]
+        texts = [text.encode() for text in tokenizer.decode(rows)]
+        return np.array(texts, object).reshape(tokens.shape[:2])
