@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from keras_transformer.backend.loops import FIXED_SHAPES
-from keras_transformer.errors import DataWarning, check_positive
+from keras_transformer.errors import DataWarning, InputError, check_positive
 from keras_transformer.text.corpus.pairs import as_pairs
 from keras_transformer.text.token_store import TokenStore
 from keras_transformer.text.tokenizers.base import BaseTokenizer
@@ -43,6 +43,8 @@ class Batches:
         name: str = "pairs",
     ) -> None:
         check_positive(batch_tokens=batch_tokens, max_length=max_length)
+        if tokenizer.end_id == tokenizer.pad_id:
+            raise InputError("The target's tokenizer needs an end token that is not its padding.")
         self._tokenizer = tokenizer
         self._source_tokenizer = source_tokenizer or tokenizer
         self._seed = seed % 2**63
@@ -69,7 +71,7 @@ class Batches:
         if FIXED_SHAPES:
             missing = math.ceil(bucket.pairs / bucket.batches) - len(records)
             records = np.pad(records, [(0, missing), (0, 0), (0, 0)], constant_values=-1)
-        return self._teacher_forcing(_trimmed(records[:, 0]), _trimmed(records[:, 1]))
+        return self._teacher_forcing(*map(_trimmed, records.swapaxes(0, 1), self.store.widths))
 
     def at(self, position: int, shard: int = 0, shards: int = 1) -> Batch:
         """The batch at `position` in the endless run of epochs."""
@@ -107,7 +109,9 @@ def _plan(counts: dict[int, int], batch_tokens: int) -> list[_Bucket]:
     return buckets
 
 
-def _trimmed(ids: np.ndarray) -> np.ndarray:
+def _trimmed(ids: np.ndarray, fixed_width: int) -> np.ndarray:
+    if fixed_width:
+        return ids[:, :fixed_width]
     return ids if FIXED_SHAPES else ids[:, : (ids >= 0).sum(axis=1).max(initial=1)]
 
 

@@ -22,6 +22,9 @@ class TokenStore:
     Each chunk of the corpus is written as one run per length, of `[2, length]` records padded with
     -1. Memory holds only where the runs lie. The file has no name, so even a killed process leaves
     nothing behind; it lies in the system's temporary folder (`TMPDIR`).
+
+    Attributes:
+        widths: The source's and the labels' fixed width, or 0 where the tokenizer has none.
     """
 
     def __init__(
@@ -33,8 +36,11 @@ class TokenStore:
         name: str,
     ) -> None:
         self._tokenizer, self._source_tokenizer = tokenizer, source_tokenizer
-        self._max_length, self._name = max_length, name
-        self._empty, self._overlong = Skipped(), Skipped()
+        # A target's fixed width counts its start token, which is no label.
+        self.widths = source_tokenizer.sequence_length or 0, (tokenizer.sequence_length or 1) - 1
+        self._limits = [min(width or max_length, max_length) for width in self.widths]
+        self._name = name
+        self._empty, self._overlong, self._unknown = Skipped(), Skipped(), Skipped()
         self.pairs_read = self.source_tokens = self.target_tokens = 0
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, self._file.close)
@@ -59,17 +65,22 @@ class TokenStore:
     def _usable_by_length(self, chunk: list[tuple[str, str]]) -> dict[int, list[list[int]]]:
         sources = frame_sources(self._source_tokenizer, [pair[0] for pair in chunk])
         targets = frame_targets(self._tokenizer, [pair[1] for pair in chunk])
+        source_limit, target_limit = self._limits
         by_length: dict[int, list[list[int]]] = {}
         for source, target in zip(sources, targets, strict=True):
             self.pairs_read += 1
-            length = max(len(source), len(target))
             if not source or not target:
                 self._empty.add(self.pairs_read)
-            elif length > self._max_length:
+            elif len(source) > source_limit or len(target) > target_limit:
                 self._overlong.add(self.pairs_read)
             else:
                 self.source_tokens += len(source)
                 self.target_tokens += len(target)
+                if _has_unknown(self._source_tokenizer, source) or _has_unknown(
+                    self._tokenizer, target
+                ):
+                    self._unknown.add(self.pairs_read)
+                length = max(len(source), len(target), *self.widths)
                 by_length.setdefault(length, []).extend((source, target))
         return by_length
 
@@ -82,13 +93,17 @@ class TokenStore:
         return length, len(sides) // 2, offset
 
     def report(self) -> str | None:
-        """What was left out, if anything."""
+        """What was left out or not understood, if anything."""
+        limits = " or ".join(map(str, dict.fromkeys(self._limits)))
         reasons = {
             "with an empty side": self._empty,
-            f"longer than {self._max_length} tokens": self._overlong,
+            f"longer than {limits} tokens": self._overlong,
         }
-        parts = " and ".join(f"{x.count} {why} (pair {x})" for why, x in reasons.items() if x.count)
-        return f"Of {self.pairs_read} {self._name}, skipped {parts}." if parts else None
+        skipped = [f"{x.count} {why} (pair {x})" for why, x in reasons.items() if x.count]
+        parts = [f"skipped {' and '.join(skipped)}"] if skipped else []
+        if unknown := self._unknown.count:
+            parts.append(f"kept {unknown} with words outside the vocabulary (pair {self._unknown})")
+        return f"Of {self.pairs_read} {self._name}, {', and '.join(parts)}." if parts else None
 
     def counts_by_length(self) -> dict[int, int]:
         """In ascending order of length, which is the order of the ranks."""
@@ -108,3 +123,7 @@ class TokenStore:
         stored = np.broadcast_to(np.arange(width) < lengths[:, None, None], records.shape)
         records[stored] = np.frombuffer(data, _ITEM)
         return records
+
+
+def _has_unknown(tokenizer: BaseTokenizer, ids: list[int]) -> bool:
+    return (unknown_id := tokenizer.unknown_id) is not None and unknown_id in ids

@@ -1,5 +1,6 @@
 import random
 
+import keras
 import numpy as np
 import pytest
 
@@ -114,3 +115,15 @@ def test_empty_and_overlong_pairs_are_counted_and_reported(tokenizer):
         kt.make_dataset(pairs, tokenizer, max_length=9)
     with pytest.raises(kt.InputError, match="no usable pairs.*3 pairs"):
         kt.make_dataset(pairs[1:], tokenizer, max_length=9)
+
+
+@pytest.mark.parametrize("names", [("z_encoder", "a_decoder"), None])
+def test_a_plain_model_gets_the_inputs_in_its_own_form(tokenizer, names):
+    ((expected, _),) = kt.make_dataset(PAIRS[:3], tokenizer, shuffle=False)
+    ((inputs, _),) = kt.make_dataset(PAIRS[:3], tokenizer, shuffle=False, input_names=names)
+    sides = [keras.Input((None,), dtype="int32", name=name) for name in ("z_encoder", "a_decoder")]
+    source, target = keras.Model(sides, [side + 0 for side in sides])(inputs)
+    np.testing.assert_array_equal(source, expected["source"])
+    np.testing.assert_array_equal(target, expected["target"])
+    with pytest.raises(kt.InputError, match="two names"):
+        kt.make_dataset(PAIRS[:3], tokenizer, input_names=["text"])

@@ -1,5 +1,6 @@
 import random
 
+import keras
 import numpy as np
 import pytest
 
@@ -76,3 +77,25 @@ def test_a_sentencepiece_file_can_be_used(tokenizer, tmp_path):
 def test_errors_name_the_cause(mistake, words):
     with pytest.raises(kt.InputError, match=words):
         mistake()
+
+
+def test_a_call_gives_padded_ids(tokenizer):
+    rows, ids = tokenizer.encode(TEXTS), tokenizer(TEXTS)
+    assert ids.dtype == "int32"
+    assert ids.tolist() == keras.utils.pad_sequences(rows, padding="post").tolist()
+    assert tokenizer(np.array(TEXTS)).tolist() == ids.tolist()
+    assert tokenizer(TEXTS[0]).tolist() == rows[0]
+    assert tokenizer([]).shape == (0, 0)
+    with pytest.raises(kt.InputError, match="list of strings"):
+        tokenizer(7)
+
+
+def test_a_call_inside_tf_data_gives_the_same_ids(tokenizer):
+    tf = pytest.importorskip("tensorflow")
+    other = kt.Tokenizer(tokenizer.proto, pad_id=1)  # Its graph is first made inside a trace.
+    texts = tf.data.Dataset.from_tensor_slices(TEXTS)
+    assert [ids.tolist() for ids in texts.map(other).as_numpy_iterator()] == other.encode(TEXTS)
+    (batch,) = texts.batch(9).map(lambda text: other(text)).as_numpy_iterator()
+    assert batch.tolist() == other(TEXTS).tolist() and batch[-1, 0] == 1
+    with pytest.raises(kt.InputError, match=r"shape \[batch\]"):
+        other(tf.constant([TEXTS]))

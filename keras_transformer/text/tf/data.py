@@ -11,12 +11,14 @@ from keras_transformer.text.batching import Batch, Batches
 _PREFETCHED = 4
 
 
-def epochs(batch: Callable[[int, int], Batch], length: int, seed: int) -> tf.data.Dataset:
-    """Each pass gives `batch(epoch, index)` for `length` indices, with a new epoch."""
+def epochs(
+    batch: Callable[[int, int], Batch], length: int, seed: int, arrange: Callable[..., Any]
+) -> tf.data.Dataset:
+    """Each pass gives `arrange(*batch(epoch, index))` for `length` indices, with a new epoch."""
     # Drawn when an iterator is made, so workers agree even if one prefetched and another did not.
     drawn = tf.data.Dataset.random(seed % 2**31, rerandomize_each_iteration=True).take(1)
     keys = drawn.flat_map(lambda epoch: tf.data.Dataset.range(length).map(lambda at: (epoch, at)))
-    return _loaded(keys.apply(tf.data.experimental.assert_cardinality(length)), batch)
+    return _loaded(keys.apply(tf.data.experimental.assert_cardinality(length)), batch, arrange)
 
 
 def endless(batches: Batches, position: int, strategy: Any) -> Any:
@@ -37,7 +39,11 @@ def endless(batches: Batches, position: int, strategy: Any) -> Any:
     return strategy.distribute_datasets_from_function(for_worker)
 
 
-def _loaded(keys: tf.data.Dataset, batch: Callable[..., Batch]) -> tf.data.Dataset:
+def _loaded(
+    keys: tf.data.Dataset,
+    batch: Callable[..., Batch],
+    arrange: Callable[..., Any] = lambda *batch: batch,
+) -> tf.data.Dataset:
     def flat(*key: np.ndarray) -> tuple[np.ndarray, ...]:
         inputs, labels = batch(*map(int, key))
         return inputs["source"], inputs["target"], labels
@@ -46,7 +52,7 @@ def _loaded(keys: tf.data.Dataset, batch: Callable[..., Batch]) -> tf.data.Datas
     def load(*key: tf.Tensor) -> Any:
         parts = tf.numpy_function(flat, key, [tf.int32] * 3, stateful=False)
         source, target, labels = (tf.ensure_shape(part, [None, None]) for part in parts)
-        return {"source": source, "target": target}, labels
+        return arrange({"source": source, "target": target}, labels)
 
     options = tf.data.Options()
     options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.DATA

@@ -1,11 +1,13 @@
 """What a model needs of a tokenizer, and the special ids that it puts around a sentence."""
 
 import json
+import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import keras
+import numpy as np
 
 from keras_transformer.errors import InputError
 
@@ -45,6 +47,26 @@ class BaseTokenizer(keras.Layer):
     def unknown_id(self) -> int | None:
         """The id that `encode` gives to text outside the vocabulary, if that is to be reported."""
         return None
+
+    def __call__(self, texts: Any) -> Any:
+        """The ids that `encode` gives, as one int32 array that is padded with `pad_id`.
+
+        Args:
+            texts: A list of strings, which gives `[batch, longest]`; or one, which gives
+                `[length]`. A TensorFlow tensor, as inside `tf.data`, gives a tensor.
+        """
+        tf = sys.modules.get("tensorflow")  # Unless it has been imported, nothing is its tensor.
+        if tf is not None and isinstance(texts, tf.Tensor | tf.RaggedTensor):
+            from keras_transformer.text.tokenizers.tf import calling
+
+            return calling.padded_ids(self, texts)
+        if isinstance(texts, str):
+            return self([texts])[0]
+        rows = self.encode(text_list(texts))
+        ids = np.full((len(rows), max(map(len, rows), default=0)), self.pad_id, "int32")
+        for padded, row in zip(ids, rows, strict=True):
+            padded[: len(row)] = row
+        return ids
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         """Each text's ids, with no special ones added."""
@@ -100,8 +122,9 @@ class Vocabulary:
 
 def text_list(texts: Iterable[str], name: str = "texts") -> list[str]:
     """A bare string is refused, since it would be taken letter by letter."""
-    items = [texts] if isinstance(texts, str | bytes) else list(texts)
-    if isinstance(texts, str | bytes) or not all(isinstance(item, str) for item in items):
+    is_list = isinstance(texts, Iterable) and not isinstance(texts, str | bytes)
+    items = list(texts) if is_list else []
+    if not is_list or not all(isinstance(item, str) for item in items):
         raise InputError(f"`{name}` must be a list of strings. Received: {texts!r:.60}")
     # A lone surrogate cannot be passed on as UTF-8.
     return [item if item.isascii() else item.encode(errors="replace").decode() for item in items]

@@ -102,7 +102,9 @@ class KerasNLPTokenizer(BaseTokenizer):
     # by another rule than its graph does, so a model and its export would disagree.
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
-        return self.to_graph().encode_list(text_list(texts))
+        from keras_transformer.text.tokenizers.tf import calling
+
+        return calling.encode_list(self, text_list(texts))
 
     def decode(self, rows: Iterable[Sequence[int]]) -> list[str]:
         return self.to_graph().decode_list([self._content(row) for row in rows])
@@ -154,8 +156,8 @@ def _family(tokenizer: Any) -> str:
         if package is not None and isinstance(tokenizer, getattr(package.tokenizers, name)):
             return name
     raise InputError(
-        "A tokenizer must be a `keras_transformer.Tokenizer`, or keras-nlp's SentencePiece, "
-        f"WordPiece or byte-pair tokenizer. Received: {tokenizer!r:.80}"
+        "A tokenizer must be a `keras_transformer.Tokenizer`, a `TextVectorization` layer, or "
+        f"keras-nlp's SentencePiece, WordPiece or byte-pair tokenizer. Received: {tokenizer!r:.80}"
     )
 
 

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-_TEXTS = tf.TensorSpec([None], tf.string)
+from keras_transformer.text.tokenizers.tf.calling import TEXTS, keep, without_end
+
 _IDS = tf.RaggedTensorSpec([None, None], tf.int32, ragged_rank=1)
 _RESOURCES = (tf.Module, tf.saved_model.experimental.TrackableResource)
-_TEXTS_PER_CALL = 1024
 
 
 class KerasNLPGraph(tf.Module):
@@ -23,7 +23,7 @@ class KerasNLPGraph(tf.Module):
         super().__init__()
         encode = functools.partial(_encode, tokenizer)
         decode = functools.partial(_decode, tokenizer, opening, silent)
-        self._encode = tf.function(encode, autograph=False).get_concrete_function(_TEXTS)
+        self._encode = tf.function(encode, autograph=False).get_concrete_function(TEXTS)
         self._decode = tf.function(decode, autograph=False).get_concrete_function(_IDS)
         # Only its tables are saved. The layer would bring its cache, with the words it has seen.
         parts = [part for name, part in vars(tokenizer).items() if name != "cache"]
@@ -34,10 +34,6 @@ class KerasNLPGraph(tf.Module):
 
     def decode(self, ids: tf.RaggedTensor) -> tf.Tensor:
         return self._decode(ids)
-
-    def encode_list(self, texts: list[str]) -> list[list[int]]:
-        chunks = (texts[at : at + _TEXTS_PER_CALL] for at in range(0, len(texts), _TEXTS_PER_CALL))
-        return [row for chunk in chunks for row in self.encode(tf.constant(chunk)).to_list()]
 
     def decode_list(self, rows: list[list[int]]) -> list[str]:
         ids = tf.ragged.constant(rows, tf.int32, ragged_rank=1)
@@ -52,30 +48,19 @@ def _encode(tokenizer: Any, texts: tf.Tensor) -> tf.RaggedTensor:
         ids = ids[:, :-1]
     # A byte outside the vocabulary comes as -1, and `add_prefix_space` gives a blank a token.
     has_text = tf.gather(texts != "", ids.value_rowids())
-    return _keep(ids, has_text & (ids.values >= 0))
+    return keep(ids, has_text & (ids.values >= 0))
 
 
 def _decode(
     tokenizer: Any, opening: Sequence[int], silent: Sequence[int], ids: tf.RaggedTensor
 ) -> tf.Tensor:
-    ids = _after(opening, ids) if opening else ids
-    ids = _keep(ids, tf.reduce_all(ids.values[:, None] != tf.constant(silent), axis=1))
+    ids = without_end(ids, opening)
+    ids = keep(ids, tf.reduce_all(ids.values[:, None] != tf.constant(silent), axis=1))
     # A model can stop in the middle of a character's bytes.
     texts = tf.strings.unicode_transcode(tokenizer.detokenize(ids), "UTF-8", "UTF-8")
     if getattr(tokenizer, "add_prefix_space", False):
         texts = tf.strings.regex_replace(texts, "^ ", "", replace_global=False)
     return tf.ensure_shape(texts, [None])
-
-
-def _after(opening: Sequence[int], ids: tf.RaggedTensor) -> tf.RaggedTensor:
-    heads = ids.to_tensor(-1, shape=[None, len(opening)])
-    opens = tf.gather(tf.reduce_all(heads == tf.constant(opening), axis=1), ids.value_rowids())
-    return _keep(ids, ~opens | (tf.ragged.range(ids.row_lengths()).values >= len(opening)))
-
-
-def _keep(ids: tf.RaggedTensor, wanted: tf.Tensor) -> tf.RaggedTensor:
-    """`wanted` has one entry for each id of all the rows."""
-    return tf.ragged.boolean_mask(ids, ids.with_values(wanted))
 
 
 def _stateless(tokenizer: Any) -> Any:
