@@ -14,6 +14,7 @@ import keras_transformer as kt
 from keras_transformer.text.tokenizers.base import frame_sources, frame_targets
 from keras_transformer.text.tokenizers.vectorizer import VectorizerTokenizer
 from keras_transformer.text.tokenizers.wrapping import as_tokenizer, as_tokenizers
+from tests import support
 
 tf = pytest.importorskip("tensorflow")
 tf_text = pytest.importorskip("tensorflow_text")
@@ -205,3 +206,58 @@ def test_a_dataset_reports_unknown_words_and_what_the_layers_would_cut(layers):
     words = r"2 longer than 6 tokens \(pair 2, 3\), and kept 1 with words outside .*\(pair 4\)"
     with pytest.warns(kt.DataWarning, match=words):
         kt.make_dataset(pairs, layers[1], source_tokenizer=layers[0])
+
+
+@pytest.fixture(scope="module")
+def model(layers):
+    """Its encoder has no mask, so any other source ids or width give other scores."""
+    english, spanish = layers
+    source, target = support.id_inputs()
+    memory = keras.layers.Embedding(english.vocabulary_size(), 16)(source)
+    embed = kt.PositionalEmbedding(spanish.vocabulary_size(), 16)
+    logits = embed(kt.DecoderBlock(2, 16)(embed(target), memory), reverse=True)
+    options = kt.DecodingOptions(beam_size=1, max_length=4, length_penalty=0)
+    text = {"tokenizer": spanish, "source_tokenizer": english}
+    return support.perturbed(kt.Seq2Seq([source, target], logits, decoding=options, **text), 0.5)
+
+
+REQUEST = ["The cat sat.", "dog", "the cat sat a dog the cat sat", "a cow"]
+
+
+@pytest.fixture(scope="module")
+def expected(model, layers):
+    """Each text's best output and score, from the layer's own ids."""
+    found = model.generate(keras.ops.convert_to_numpy(layers[0](REQUEST)))
+    return model.tokenizer.decode(found.tokens[:, 0]), pytest.approx(found.scores[:, 0], abs=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore::keras_transformer.DecodingWarning")
+def test_search_gives_the_encoder_what_the_users_pipeline_did(model, expected):
+    best = [found[0] for found in model.translate_n_best(REQUEST[:2])]
+    best += [model.translate_n_best([text])[0][0] for text in REQUEST[2:]]
+    assert ([x.text for x in best], [x.score for x in best]) == expected
+    assert [x.source_cut for x in best] == [False, False, True, False]
+    with pytest.warns(kt.DataWarning, match="vocabulary|unknown"):
+        model.translate(["a cow"])
+
+
+FRESH_PROCESS = """
+import json, sys
+import keras_transformer as kt
+model = kt.load_model(sys.argv[1])
+print(json.dumps([model.translate(sys.argv[2:]), model.tokenizer.encode(["¿EL gato?"])]))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.tensorflow
+@pytest.mark.filterwarnings("ignore::keras_transformer.DecodingWarning")
+def test_a_fresh_process_and_an_export_need_nothing_of_the_users(model, layers, expected, tmp_path):
+    model.save(tmp_path / "m.keras")
+    printed = support.python("-c", FRESH_PROCESS, tmp_path / "m.keras", *REQUEST).stdout
+    assert json.loads(printed) == [expected[0], ids_of(layers[1], ["el gato"])]
+
+    answers = kt.ExportedModel(kt.export(model, tmp_path / "export")).answers(REQUEST)
+    assert ([x["text"] for x in answers], [x["score"] for x in answers]) == expected
+    statuses = [answer["status"] for answer in answers]
+    assert statuses[:3] == [0, 0, kt.Status.SOURCE_CUT] and statuses[3] > kt.Status.NO_ANSWER
