@@ -127,3 +127,20 @@ def test_a_plain_model_gets_the_inputs_in_its_own_form(tokenizer, names):
     np.testing.assert_array_equal(target, expected["target"])
     with pytest.raises(kt.InputError, match="two names"):
         kt.make_dataset(PAIRS[:3], tokenizer, input_names=["text"])
+
+
+@pytest.mark.parametrize("route", ["fit", "evaluate", "train_on_batch", "train"])
+def test_a_decoder_only_model_refuses_pairs(tokenizer, route, tmp_path):
+    _, target = support.id_inputs()
+    embed = kt.PositionalEmbedding(tokenizer.vocab_size, 8)
+    logits = embed(kt.DecoderBlock(2, 8)(embed(target)), reverse=True)
+    model = kt.Seq2Seq(target, logits, tokenizer=tokenizer)
+    model.compile()
+    dataset = kt.make_dataset(PAIRS[:3], tokenizer)
+    with pytest.raises(kt.InputError, match="decoder-only|a source of text"):
+        if route == "train":
+            kt.train(PAIRS[:3], tmp_path, init=model, recipe=kt.Recipe(steps=1))
+        elif route == "train_on_batch":
+            model.train_on_batch(*next(iter(dataset)))
+        else:
+            getattr(model, route)(dataset, verbose=0)

@@ -102,14 +102,15 @@ def test_byte_pair_ids_are_keras_nlps_and_leave_its_cache_alone(nlp, wrapped):
     assert int(tokenizer.tokenizer.cache.id2value.size()) == empty
 
 
-def test_a_very_long_word_is_merged_in_parts(wrapped):
-    """Merged whole, and with its neighbours padded to its length, it would take hours."""
-    tokenizer, word = wrapped["byte_pair"], "the" * 20_000
+@pytest.mark.parametrize("repeats", [100, pytest.param(20_000, marks=pytest.mark.slow)])
+def test_a_very_long_word_is_merged_in_parts(wrapped, repeats):
+    """Merged whole, and with its neighbours padded to its length, the longer would take hours."""
+    tokenizer, word, copies = wrapped["byte_pair"], "the" * repeats, repeats // 100
     parts = tokenizer.encode([word[at : at + 256] for at in range(0, len(word), 256)])
-    long, *others = tokenizer.encode([word, *TEXTS * 200])
+    long, *others = tokenizer.encode([word, *TEXTS * copies])
     assert long == [token for part in parts for token in part]
-    assert others == tokenizer.encode(TEXTS) * 200
-    assert tokenizer.decode([long]) == [word] and len(long) < 20_500
+    assert others == tokenizer.encode(TEXTS) * copies
+    assert tokenizer.decode([long]) == [word] and len(long) < 1.025 * repeats
 
 
 def test_byte_pairs_come_back_as_text(wrapped):
@@ -135,6 +136,13 @@ def test_a_prefix_space_an_unknown_byte_and_an_opening_leave_no_trace(nlp):
     tokenizer = kt.KerasNLPTokenizer(inner, target_start=[5])
     assert tokenizer.encode(["", "a?a"]) == [[], [3, 4, 4]]
     assert tokenizer.decode([[5, 3, 4, 5], [4, 5]]) == ["ab", "ab"]
+
+
+def test_a_call_inside_tf_data_pads_with_the_tokenizers_id(nlp):
+    tf = pytest.importorskip("tensorflow")
+    tokenizer = as_tokenizer(nlp.WordPieceTokenizer(WORDS))
+    (ids,) = tf.data.Dataset.from_tensors(["the dog", "dog"]).map(tokenizer)
+    assert ids.numpy().tolist() == [[5, 6], [6, 1]]
 
 
 def test_special_ids_are_declared_well_known_or_given(nlp, proto):

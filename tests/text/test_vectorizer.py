@@ -91,6 +91,8 @@ def test_a_source_gets_the_layers_own_ids_also_after_saving(settings, tmp_path):
     copy = reloaded(tokenizer, tmp_path)
     assert frame_sources(copy, texts) == frame_sources(tokenizer, texts)
     assert frame_sources(copy, ["", " "]) == [[], []] and copy.encode([]) == []
+    (ids,) = tf.data.Dataset.from_tensors(texts).map(copy)
+    np.testing.assert_array_equal(ids, tokenizer(texts))
 
 
 @pytest.mark.parametrize(

@@ -77,7 +77,7 @@ class VectorizerTokenizer(BaseTokenizer):
         config = _checked_config(layer)
         steps = {name: stored(name, config[name]) for name in ("standardize", "split")}
         reading = _Reading(Vocabulary(list(map(str, layer.get_vocabulary()))), Words(**steps))
-        markers = {}
+        markers: dict[str, Any] = {}
         if writes:
             markers["start_id"] = reading.marker("start", start_token, reading.opening)
             markers["end_id"] = reading.marker("end", end_token, reading.closing)

@@ -30,6 +30,7 @@ def encode_list(tokenizer: BaseTokenizer, texts: list[str]) -> list[list[int]]:
     return [row for chunk in chunks for row in graph.encode(tf.constant(chunk)).to_list()]
 
 
+@tf.autograph.experimental.do_not_convert
 def padded_ids(tokenizer: BaseTokenizer, texts: tf.Tensor) -> tf.Tensor:
     """The shape of `texts`, with one more axis for the ids."""
     if (
