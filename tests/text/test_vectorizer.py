@@ -262,4 +262,4 @@ def test_a_fresh_process_and_an_export_need_nothing_of_the_users(model, layers, 
     answers = kt.ExportedModel(kt.export(model, tmp_path / "export")).answers(REQUEST)
     assert ([x["text"] for x in answers], [x["score"] for x in answers]) == expected
     statuses = [answer["status"] for answer in answers]
-    assert statuses[:3] == [0, 0, kt.Status.SOURCE_CUT] and statuses[3] > kt.Status.NO_ANSWER
+    assert statuses == [0, 0, kt.Status.SOURCE_CUT, kt.Status.UNKNOWN_TEXT]

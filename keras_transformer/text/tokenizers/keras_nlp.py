@@ -37,11 +37,6 @@ def import_keras_nlp() -> Any:
         ) from error
 
 
-def as_tokenizer(tokenizer: Any) -> BaseTokenizer:
-    """One of our tokenizers as it is, or one of keras-nlp's wrapped."""
-    return tokenizer if isinstance(tokenizer, BaseTokenizer) else KerasNLPTokenizer(tokenizer)
-
-
 @register
 class KerasNLPTokenizer(BaseTokenizer):
     """A keras-nlp tokenizer with the special ids that a model needs.
