@@ -239,7 +239,7 @@ def test_search_gives_the_encoder_what_the_users_pipeline_did(model, expected):
     best += [model.translate_n_best([text])[0][0] for text in REQUEST[2:]]
     assert ([x.text for x in best], [x.score for x in best]) == expected
     assert [x.source_cut for x in best] == [False, False, True, False]
-    with pytest.warns(kt.DataWarning, match="vocabulary|unknown"):
+    with pytest.warns(kt.DataWarning, match="not wholly known"):
         model.translate(["a cow"])
 
 
