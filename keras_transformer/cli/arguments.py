@@ -1,11 +1,15 @@
 """Flags that several commands share."""
 
 import argparse
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
 from keras_transformer.errors import InputError
-from keras_transformer.text.corpus.pairs import Corpus, read_pairs
+from keras_transformer.text.corpus.columns import parse_columns
+from keras_transformer.text.corpus.forms import READERS
+from keras_transformer.text.corpus.pairs import Corpus, column_names, open_corpus
+from keras_transformer.text.corpus.reader import Choices
 
 _DECODING: dict[str, tuple[type, str, str]] = {
     "beam_size": (int, "N", "hypotheses kept alive, up to 256; 1 is greedy (default: 4)"),
@@ -20,6 +24,16 @@ _DECODING: dict[str, tuple[type, str, str]] = {
     "top_p": (float, "P", "sample among the likeliest tokens that add up to P"),
     "seed": (int, "N", "makes sampling repeatable"),
 }
+_FILES = {
+    "source": "sources, one a line",
+    "target": "targets, line for line",
+    "pairs": "pairs: TSV, CSV, JSON Lines, Parquet, xlsx, TMX, XLIFF, PO, WMT's XML or OPUS's zip",
+}
+
+
+class _Given(NamedTuple):
+    kind: str  # A key of `_FILES`.
+    path: str
 
 
 def flag(name: str) -> str:
@@ -49,16 +63,29 @@ def decoding_options(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def add_corpus(parser: argparse.ArgumentParser, dev: bool = False) -> None:
-    group = parser.add_argument_group("text: two aligned files, or one file of pairs")
-    for prefix, use in {"--": "", "--dev-": "dev "}.items() if dev else {"--": ""}.items():
-        group.add_argument(f"{prefix}source", metavar="F", help=f"{use}sources, one a line")
-        group.add_argument(f"{prefix}target", metavar="F", help=f"{use}targets, line for line")
-        group.add_argument(f"{prefix}pairs", metavar="F", help=f"{use}TSV, CSV or JSON Lines")
+    """With `dev`, the flags of training: a dev set, and weights."""
+    several = "each may repeat" if dev else "several --target are several references"
+    group = parser.add_argument_group(f"text: two aligned files, or a file of pairs; {several}")
+    for prefix in ("", "dev_") if dev else ("",):
+        for kind, words in _FILES.items():
+            group.add_argument(
+                flag(prefix + kind),
+                action="append",
+                dest=f"{prefix}files",  # One list, which keeps the order of the command.
+                type=partial(_Given, kind),
+                metavar="F",
+                help=f"the same as {flag(kind)}, for the dev set" if prefix else words,
+            )
+    if dev:
+        words = "one for each corpus: with 1 3, an epoch has the second three times"
+        group.add_argument("--weights", nargs="+", type=float, metavar="W", help=words)
     switch = argparse.BooleanOptionalAction
-    group.add_argument("--columns", nargs=2, metavar=("A", "B"), help="names, or numbers from 1")
+    group.add_argument(
+        "--columns", nargs=2, metavar=("A", "B"), help="names, languages, or numbers from 1"
+    )
     group.add_argument("--header", action=switch, help="whether the table has a header")
     group.add_argument("--quoting", action=switch, help="whether quotes enclose its cells")
-    group.add_argument("--format", dest="file_format", choices=("tsv", "csv", "jsonl"))
+    group.add_argument("--format", dest="file_format", choices=list(READERS))
     add_encoding(group)
 
 
@@ -66,16 +93,45 @@ def add_encoding(group: Any) -> None:
     group.add_argument("--encoding", metavar="NAME", help="default: UTF-8, or what a BOM says")
 
 
-def corpus(arguments: argparse.Namespace, prefix: str = "") -> Corpus | None:
+def training_corpora(arguments: argparse.Namespace) -> tuple[Corpus | None, Corpus | None]:
+    """The training pairs, and any dev pairs, which follow their column names."""
+    pairs = corpus(arguments)
+    return pairs, corpus(arguments, "dev_", like=column_names(pairs) or ())
+
+
+def with_each_target(arguments: argparse.Namespace) -> list[argparse.Namespace]:
+    """One --source with several --target, as the flags of a corpus for each reference."""
+    files = arguments.files or []
+    others = [file for file in files if file.kind != "target"]
+    if [file.kind for file in others] != ["source"] or len(files) < 3:
+        return [arguments]
+    choices = ([*others, file] for file in files if file.kind == "target")
+    return [argparse.Namespace(**vars(arguments) | {"files": chosen}) for chosen in choices]
+
+
+def corpus(
+    arguments: argparse.Namespace, prefix: str = "", like: Sequence[str] = ()
+) -> Corpus | None:
     """The text that the flags with this prefix name. Only a dev set may be left out."""
-    source, target, pairs = names = [f"{prefix}{name}" for name in ("source", "target", "pairs")]
-    paths = given(arguments, names)
-    if not paths and prefix:
+    files = getattr(arguments, f"{prefix}files") or []
+    if not files and prefix:
         return None
-    if set(paths) not in ({source, target}, {pairs}):
-        raise InputError(f"Give either {flag(source)} with {flag(target)}, or {flag(pairs)}.")
-    has_table = bool(given(arguments, ("pairs", "dev_pairs")))
-    table = ("columns", "header", "quoting", "file_format")
-    # With no table at all, `read_pairs` explains that these flags do not apply.
-    options = given(arguments, table) if pairs in paths or not has_table else {}
-    return read_pairs(*paths.values(), encoding=arguments.encoding, **options)
+    targets = [path for kind, path in files if kind == "target"]
+    firsts = [file for file in files if file.kind != "target"]
+    if not firsts or len(targets) != sum(kind == "source" for kind, _ in firsts):
+        source, target, pairs = (flag(prefix + kind) for kind in _FILES)
+        raise InputError(
+            f"Give either {source} with {target}, or {pairs}; each {source} has one {target}."
+        )
+    columns = arguments.columns and parse_columns(arguments.columns)
+    choices = Choices(columns, arguments.header, arguments.file_format, arguments.quoting, like)
+    every_file = [*(arguments.files or ()), *(getattr(arguments, "dev_files", None) or ())]
+    if len(targets) == len(firsts) and any(kind == "pairs" for kind, _ in every_file):
+        choices = Choices()  # They describe the other set's file.
+    return open_corpus(
+        [path for _, path in firsts],
+        [targets.pop(0) if kind == "source" else None for kind, _ in firsts],
+        choices,
+        arguments.encoding,
+        None if prefix else getattr(arguments, "weights", None),
+    )

@@ -1,17 +1,25 @@
-"""Translate standard input, one line for each line."""
+"""Translate text, one line for each line, or fill in a PO or XLIFF file."""
 
 import argparse
+import contextlib
 import json
 import logging
 import queue
+import shutil
 import sys
 import threading
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from pathlib import Path
+from typing import Any, BinaryIO
 
 from keras_transformer.cli.arguments import add_encoding, add_model
 from keras_transformer.cli.translators import open_translator
-from keras_transformer.text.corpus.lines import LONGEST_LINE, CutLine, read_lines
+from keras_transformer.errors import InputError
+from keras_transformer.paths import replacing
+from keras_transformer.text.corpus import filling, po, xliff
+from keras_transformer.text.corpus.forms import form_of, open_side
+from keras_transformer.text.corpus.lines import LONGEST_LINE, CutLine, nfc, read_lines
+from keras_transformer.text.corpus.reader import COMPRESSED, File
 
 _MOST_LINES = 1024
 _CHARACTERS_IN_A_PLACE = 4096
@@ -21,6 +29,10 @@ log = logging.getLogger("keras_transformer")
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model(parser)
+    parser.add_argument("--input", metavar="F", help="text, PO or XLIFF (default: standard input)")
+    parser.add_argument(
+        "--output", metavar="F", help="appears once whole (default: standard output)"
+    )
     parser.add_argument("--jsonl", action="store_true", help="print JSON Lines, with scores")
     parser.add_argument(
         "--n-best", type=int, metavar="N", help="N outputs a line, up to 1,024; implies --jsonl"
@@ -29,11 +41,61 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    file, output = (
+        None if name in (None, "-") else File.find(name, arguments.encoding)
+        for name in (arguments.input, arguments.output)
+    )
+    form = form_of(file) if file and not _is_stream(file.path) else "text"
+    if file and form in ("po", "xliff"):
+        return _fill(file, form, output, arguments)
+    if form not in ("text", "sgml", "wmt"):
+        raise InputError(f"{file} is a {form.upper()} file; --input takes text, PO or XLIFF.")
+    if file and output and output.path.is_file() and output.path.samefile(file.path):
+        raise InputError(f"--output would replace the text of {file}. Choose another file.")
+    with _writing(output) as stream:
+        return _translate_lines(_lines(file, form, arguments.encoding), stream, arguments)
+
+
+def _is_stream(path: Path) -> bool:
+    return path.is_fifo() or path.is_char_device()
+
+
+def _lines(file: File | None, form: str, encoding: str | None) -> Iterator[str]:
+    # Unbuffered: a thread that waits in a buffered read would hold its lock at exit.
+    if file is None:
+        stream = getattr(sys.stdin.buffer, "raw", sys.stdin.buffer)
+        yield from read_lines(stream, "standard input", encoding, cut=True)
+    elif form == "text":
+        with file.path.open("rb", buffering=0) as stream:
+            yield from read_lines(stream, file.name, encoding, cut=True)
+    else:
+        yield from (nfc(text) for _, text in open_side(file, "source")())
+
+
+@contextlib.contextmanager
+def _writing(output: File | None) -> Iterator[BinaryIO]:
+    """A file is replaced only by a whole one, through any link, and keeps its permissions."""
+    if output is None:
+        yield sys.stdout.buffer
+        return
+    if output.path.is_dir() or not output.path.parent.is_dir() or COMPRESSED.search(output.name):
+        raise InputError(
+            f"--output takes an uncompressed file in a folder that exists, not {output}."
+        )
+    if _is_stream(output.path) or output.path.parent in (Path("/dev"), Path("/dev/fd")):
+        with output.path.open("ab") as stream:
+            yield stream
+        return
+    path = output.path.resolve()
+    with replacing(path) as partial, partial.open("wb") as stream:
+        if path.exists():
+            shutil.copymode(path, partial)
+        yield stream
+
+
+def _translate_lines(given: Iterable[str], output: BinaryIO, arguments: argparse.Namespace) -> None:
     translate = open_translator(arguments)
     as_json = arguments.jsonl or arguments.n_best is not None
-    # Unbuffered: a thread that waits in a buffered read would hold its lock at exit.
-    stream = getattr(sys.stdin.buffer, "raw", sys.stdin.buffer)
-    given = read_lines(stream, "standard input", arguments.encoding, cut=True)
     number = 0
     for lines in as_they_arrive(given):
         for source, found in zip(lines, translate(lines), strict=True):
@@ -43,8 +105,37 @@ def run(arguments: argparse.Namespace) -> None:
                     "line %d is too long, and was cut to %d characters", number, LONGEST_LINE
                 )
             line = _json(source, found) if as_json else " ".join(found[0].text.splitlines())
-            sys.stdout.buffer.write(f"{line}\n".encode())
-        sys.stdout.buffer.flush()
+            output.write(f"{line}\n".encode())
+        output.flush()
+
+
+def _fill(file: File, form: str, output: File | None, arguments: argparse.Namespace) -> None:
+    if arguments.jsonl or arguments.n_best is not None:
+        raise InputError(f"--jsonl and --n-best are for lines of text, and {file} is not that.")
+    data = filling.whole(file)
+    document = po.PoDocument(file, data) if form == "po" else xliff.XliffDocument(file, data)
+    if output and output.path.is_file() and _translations(output) - _translations(file):
+        raise InputError(
+            f"{output} has translations that {file} lacks, and they would be lost. To fill it in, "
+            "give it as both --input and --output."
+        )
+    with _writing(output) as stream:
+        filled, left = filling.fill(document, open_translator(arguments, warn=False))
+        if filling.whole(file) != data:
+            raise InputError(f"{file} changed while it was translated. Run the command again.")
+        stream.write(filled)
+    for line, reason in left:
+        log.warning("%s, line %d is left untranslated: %s", file, line, reason)
+    total = len(document.entries)
+    print(
+        f"Filled {total - len(left)} of {total} untranslated entries, for review.", file=sys.stderr
+    )
+
+
+def _translations(file: File) -> set[tuple[str, ...]]:
+    """The finished pairs of a PO or XLIFF file. Any other file has none."""
+    read = {"po": po.units, "xliff": xliff.units}.get(form_of(file))
+    return {tuple(texts.values()) for _, texts in read(file) if texts} if read else set()
 
 
 def _json(source: str, found: Sequence[Any]) -> str:

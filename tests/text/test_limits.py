@@ -1,11 +1,15 @@
 """Input of any size is read in bounded memory, or refused with its file and line."""
 
+import bz2
 import contextlib
 import gzip
 import io
 import itertools
 import json
+import lzma
 import tracemalloc
+import zipfile
+from functools import partial
 
 import pytest
 
@@ -27,15 +31,19 @@ def within_megabytes(limit):
         tracemalloc.stop()
 
 
-def test_an_endless_line_is_refused():
+@pytest.mark.parametrize("byte", [b"a", b"\0"])
+def test_an_endless_line_is_refused(byte):
     with pytest.raises(InputError, match="in.txt, line 2 is longer than .* 1,048,576"):
-        list(split_lines(itertools.chain([b"ok\n"], itertools.repeat(b"a" * 999)), "in.txt", None))
+        list(split_lines(itertools.chain([b"ok\n"], itertools.repeat(byte * 999)), "in.txt", None))
 
 
+@pytest.mark.parametrize(
+    "compress", [gzip.compress, bz2.compress, partial(lzma.compress, preset=1)]
+)
 @pytest.mark.parametrize("aligned", [False, True])
-def test_a_compressed_gigabyte_without_a_line_break_is_refused(tmp_path, aligned):
+def test_a_compressed_gigabyte_without_a_line_break_is_refused(tmp_path, aligned, compress):
     path = tmp_path / "pairs.gz"
-    path.write_bytes(gzip.compress(b"a\tb\n") + gzip.compress(MEGABYTE) * 1024)
+    path.write_bytes(compress(b"a\tb\n") + compress(MEGABYTE * 16) * 64)
     with within_megabytes(10), pytest.raises(InputError, match="pairs.gz, line 2 is longer"):
         read_pairs(path, path if aligned else None)
 
@@ -84,3 +92,27 @@ def test_countless_columns_are_refused(tmp_path, row):
     (tmp_path / "pairs").write_text(row)
     with pytest.raises(InputError, match="over 16,384 columns"):
         read_pairs(tmp_path / "pairs")
+
+
+@pytest.mark.parametrize(
+    ("start", "endless", "message"),
+    [
+        (b"<tmx><body><tu><tuv><seg>", MEGABYTE, "limit"),
+        (b"<xliff>", b"<a b='cccccccccccccccccccccccccccccccccccccccccccccc'/>" * 20_000, "limit"),
+        (b"<tmx><!--", MEGABYTE, "limit"),
+        (b'msgid "a"\nmsgstr ""\n', b'"bbbbbbbbbbbbbbbbbbbbbb"\n' * 40_000, "characters long"),
+    ],
+    ids=["text", "elements", "comment", "po"],
+)
+def test_an_entry_without_an_end_is_refused(tmp_path, start, endless, message):
+    (tmp_path / "pairs").write_bytes(gzip.compress(start) + gzip.compress(endless) * 1024)
+    with pytest.raises(InputError, match=message):
+        read_pairs(tmp_path / "pairs")
+
+
+def test_a_workbook_that_inflates_beyond_reason_is_refused(tmp_path):
+    pytest.importorskip("openpyxl")
+    with zipfile.ZipFile(tmp_path / "a.xlsx", "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("[Content_Types].xml", MEGABYTE * 20)
+    with pytest.raises(InputError, match="inflates over 200 times"):
+        read_pairs(tmp_path / "a.xlsx")

@@ -1,5 +1,7 @@
+import bz2
 import gzip
 import io
+import lzma
 import os
 import zipfile
 import zlib
@@ -20,6 +22,8 @@ FORMS = {
     "decomposed": TEXT.replace("ü", "u\u0308").encode(),
     "marked files joined": "\ufeffGrüße\n\n\ufeff猫 😀\n".encode(),
     "gzip": gzip.compress(TEXT.encode()),
+    "xz members": lzma.compress(TEXT.encode()[:3]) + b"\0" * 4 + lzma.compress(TEXT.encode()[3:]),
+    "bzip2 members": bz2.compress(TEXT.encode()[:3]) + bz2.compress(TEXT.encode()[3:]),
     "gzip of UTF-16": gzip.compress(TEXT.encode("utf-16")),
     "gzip members": gzip.compress(TEXT.encode()[:3]) + gzip.compress(TEXT.encode()[3:]) + b"\0\0",
     **{
@@ -64,8 +68,13 @@ def test_blank_lines_count_and_an_empty_file_has_none(data, lines):
     assert read(data) == lines
 
 
-def test_gzip_that_inflates_to_many_chunks_is_read_whole():
-    assert read(gzip.compress(TEXT.encode() * 50_000)) == LINES * 50_000
+@pytest.fixture(params=["gzip", "lzma", "bz2", "backports.zstd"])
+def compress(request):
+    return pytest.importorskip(request.param).compress
+
+
+def test_what_inflates_to_many_chunks_is_read_whole(compress):
+    assert read(compress(TEXT.encode() * 50_000)) == LINES * 50_000
 
 
 def unfinished_gzip(data):
@@ -115,9 +124,9 @@ def test_an_unknown_encoding_is_refused(encoding):
 
 
 @pytest.mark.parametrize("ending", [b"", b"not the end"])
-def test_truncated_or_damaged_gzip_is_refused(ending):
-    with pytest.raises(InputError, match="in.txt is a truncated or damaged gzip"):
-        read(FORMS["gzip"][:-8] + ending)
+def test_a_truncated_or_damaged_file_is_refused(compress, ending):
+    with pytest.raises(InputError, match="in.txt is a truncated or damaged"):
+        read(compress(TEXT.encode() * 99)[:-8] + ending)
 
 
 def test_a_zip_archive_is_refused_by_name():

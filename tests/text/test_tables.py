@@ -50,6 +50,10 @@ TABLES = {
     "roles reversed": "tgt\tsrc\n" + rows("{1}\t{0}"),
     "language names": "English \tEspañol \n" + TSV,
     "language codes": "en-US\tspa_Latn\n" + TSV,
+    "rare language names": "Quechua\tAymara\n" + TSV,
+    "a machine translation beside the languages": "en\tes\tmt\n" + rows("{0}\t{1}\t{1}"),
+    "addresses first": rows("https://example.org/en\thttps://example.org/es\t{0}\t{1}\t0.{n}"),
+    "roles and a provenance": "corpus\tsource\ttarget\n" + rows("the web\t{0}\t{1}"),
     "Indonesian": "id\ten\n" + TSV,
     "title": "My corpus\n# May, 2020\nDraft,\n\nen,es\n" + CSV,
     "credits": rows("{0}\t{1}\t" + CREDIT),
@@ -97,12 +101,29 @@ def test_json_keys_are_chosen_by_dotted_name(read):
     assert read(text, columns=("translation.en", "translation.es")) == PAIRS
 
 
+@pytest.mark.parametrize("header", ["Spanish\tEnglish", "es-419\ten_GB", "text_spa\ttext_eng"])
+def test_a_language_finds_its_column_under_any_of_its_names(read, header):
+    assert read(f"{header}\n" + rows("{1}\t{0}"), columns=("en", "es")) == PAIRS
+
+
+def test_a_dictionary_may_repeat_its_words(read):
+    text = "source,target,note\ngo,ve,informal\ngo,vaya,formal\n"
+    assert read(text) == [("go", "ve"), ("go", "vaya")]
+
+
+def test_rare_codes_are_a_header_above_sentences(read):
+    pair = ("We open at nine.", "Abrimos a las nueve.")
+    assert read("qu\tay\n" + "\t".join(pair)) == [pair]
+
+
 def test_the_header_option_overrides_detection(read):
     assert read("foo\tbar\n" + TSV, header=True) == PAIRS
     assert read("en\tes\n" + TSV, header=False) == [("en", "es"), *PAIRS]
 
 
-@pytest.mark.parametrize("text", ["No\tNo\n", "German\tDeutsch\n", "Hi.\tEs.\n", TSV + "It\tEs\n"])
+@pytest.mark.parametrize(
+    "text", ["No\tNo\n", "German\tDeutsch\n", "Hi.\tEs.\n", TSV + "It\tEs\n", "to\tzu\n" + TSV]
+)
 def test_a_pair_that_resembles_a_header_is_kept(read, text):
     assert read(text) == [tuple(line.split("\t")) for line in text.splitlines()]
 
@@ -192,7 +213,19 @@ def test_a_json_line_without_a_pair_is_reported(read, line):
         (TSV, {"columns": (1, 3)}, "no column 3"),
         (TSV, {"columns": (0, 1)}, "from 1 up"),
         (TSV, {"columns": "en"}, "two names"),
-        (TSV, {"file_format": "xlsx"}, "tsv, csv or jsonl"),
+        (TSV, {"file_format": "doc"}, "takes tsv, csv, jsonl"),
+        (TSV, {"file_format": "xlsx"}, "cannot be read as a workbook"),
+        (rows("quy\tayr\t{0}\t{1}"), {}, "4 columns with no header; choose"),
+        (rows("quy_Latn\tayr_Latn\t{0}\t{1}"), {}, "4 columns with no header; choose"),
+        (
+            "english,target,source\n" + rows('"{0}","{1}",part {n}'),
+            {},
+            "'english', 'target', 'source'",
+        ),
+        ("sentence\ttarget\tsource\n" + rows("{0}\t{1}\tthe web"), {}, "'sentence', 'target'"),
+        ("en\tde\tQuechua\n" + rows("{0}\t{1}\t{1}"), {}, "'en', 'de', 'Quechua'"),
+        ("en\tpt-PT\n" + TSV, {"columns": ("en", "pt-BR")}, "no column 'pt-BR'"),
+        ("en\tpt-PT\tpt-BR\n", {"columns": ("en", "pt")}, "more than one column 'pt'"),
         (TSV, {"file_format": "jsonl"}, "not JSON Lines"),
         (json.dumps(PAIRS), {}, "not JSON Lines"),
         (json.dumps(PAIRS, indent=2), {}, "not JSON Lines"),

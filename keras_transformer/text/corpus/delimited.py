@@ -138,7 +138,7 @@ def _find_separator(file: File, first: Sequence[str], choices: Choices) -> str:
         texts = [text for _, text in dialect.row_texts(first) if text.strip()]
         divided = [text for text in texts if len(dialect.scan(text)) > 1]
         bounded = sum(dialect.count_boundaries(text) > 0 for text in divided)
-        header = labelled_row(dialect.rows(first), choices.columns) is not None
+        header = labelled_row(dialect.rows(first), choices) is not None
         if divided and (header or separator in expected or 2 * bounded >= len(texts)):
             scores[separator] = (header, bounded, len(divided))
     if not scores:

@@ -1,14 +1,18 @@
 """Bytes to lines of text: the one reader behind corpus files and standard input."""
 
+import bz2
 import codecs
+import lzma
+import sys
 import unicodedata
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import chain
-from typing import BinaryIO
+from typing import IO, Any, BinaryIO
 
-from keras_transformer.errors import InputError
+from keras_transformer.errors import InputError, cause
+from keras_transformer.text.extras import import_extra
 
 LONGEST_LINE = 1 << 20
 """In characters: 16 for each of the most tokens that a source may have."""
@@ -16,8 +20,14 @@ LONGEST_LINE = 1 << 20
 _LONGEST_WITH_MARKS = LONGEST_LINE + 3  # A byte-order mark and two CRs are no part of the line.
 _CHUNK_SIZE = 1 << 16
 _BOM = "\ufeff"
-_GZIP = b"\x1f\x8b"
 _ZIP = b"PK\x03\x04"
+_COMPRESSIONS = {
+    b"\x1f\x8b": "gzip",
+    b"\xfd7zXZ": "xz",
+    b"\x28\xb5\x2f\xfd": "zstd",
+    b"P*M\x18": "zstd",  # As pzstd begins it.
+    **{b"BZh%d" % level: "bzip2" for level in range(1, 10)},
+}
 # UTF-32 comes first, because its little-endian mark begins with that of UTF-16.
 _MARKS = {
     _BOM.encode(codec): codec
@@ -34,13 +44,15 @@ class CutLine(str):
 def read_lines(
     stream: BinaryIO, name: str, encoding: str | None = None, *, cut: bool = False
 ) -> Iterator[str]:
-    """Yield each line of a plain or gzipped stream, in NFC, as soon as it has arrived.
+    """Yield each line of a plain or compressed stream, in NFC, as soon as it has arrived.
 
     Only LF and CRLF end a line, except in a file that has CRs and no LF. The text is UTF-8 unless
     a byte-order mark or, failing that, `encoding` says otherwise. `name` is for error messages.
     An over-long line is an error or, with `cut`, a `CutLine`.
     """
-    chunks = plain_chunks(stream, name)
+    head, chunks = _peek(plain_chunks(stream, name), _ZIP)
+    if head.startswith(_ZIP):
+        raise InputError(f"{name} is a zip archive or a workbook; unpack it, or save it as CSV")
     for line in split_lines(chunks, name, encoding, live=not stream.seekable(), cut=cut):
         yield type(line)(nfc(line))
 
@@ -51,19 +63,19 @@ def split_lines(
     """`read_lines` of uncompressed bytes, without NFC. It never reads ahead in a `live` pipe."""
     _check_encoding(encoding)
     head, chunks = _peek(chunks, *_MARKS)
-    declared = next((codec for mark, codec in _MARKS.items() if head.startswith(mark)), encoding)
+    declared = marked_encoding(head) or encoding
     codec = declared or "utf-8"
     texts = _decode(chunks, codec)
     number = 1
     try:
         for line in _split(texts if live else _with_lf_endings(texts)):
-            if number <= 2 and not declared and _betrays_utf16(line, number):
-                raise UnicodeError
             if isinstance(line, CutLine) and not cut:
                 raise InputError(
                     f"{name}, line {number} is longer than the limit of {LONGEST_LINE:,} "
                     "characters; put each sentence or record on a line of its own"
                 )
+            if number <= 2 and not declared and _betrays_utf16(line, number):
+                raise UnicodeError
             yield line
             number += 1
     except UnicodeError:
@@ -71,6 +83,11 @@ def split_lines(
             f"{name}, line {number}: not {codec.upper()} text; name the encoding with --encoding, "
             "such as cp1252 or utf-16-le"
         ) from None
+
+
+def marked_encoding(head: bytes) -> str | None:
+    """The encoding that a byte-order mark names."""
+    return next((codec for mark, codec in _MARKS.items() if head.startswith(mark)), None)
 
 
 def _check_encoding(encoding: str | None) -> None:
@@ -87,14 +104,13 @@ def _betrays_utf16(line: str, number: int) -> bool:
     return "\0" in line if number == 1 else line.startswith("\0")
 
 
-def plain_chunks(stream: BinaryIO, name: str) -> Iterator[bytes]:
+def plain_chunks(stream: IO[bytes], name: str) -> Iterator[bytes]:
     """A stream's bytes, uncompressed, a little at a time."""
     # On a pipe, a buffered `read` waits for a whole chunk; `read1` returns what is there.
     read = getattr(stream, "read1", stream.read)
-    head, chunks = _peek(iter(partial(read, _CHUNK_SIZE), b""), _GZIP, _ZIP)
-    if head.startswith(_ZIP):
-        raise InputError(f"{name} is a zip archive or a workbook; unpack it, or save it as CSV")
-    return _gunzip(chunks, name) if head.startswith(_GZIP) else chunks
+    head, chunks = _peek(iter(partial(read, _CHUNK_SIZE), b""), *_COMPRESSIONS)
+    kind = next((kind for mark, kind in _COMPRESSIONS.items() if head.startswith(mark)), None)
+    return _decompress(chunks, kind, name) if kind else chunks
 
 
 def _peek(chunks: Iterator[bytes], *signatures: bytes) -> tuple[bytes, Iterator[bytes]]:
@@ -107,21 +123,38 @@ def _peek(chunks: Iterator[bytes], *signatures: bytes) -> tuple[bytes, Iterator[
     return head, chain([head], chunks)
 
 
-def _gunzip(chunks: Iterator[bytes], name: str) -> Iterator[bytes]:
-    """Inflate chunks as they arrive, which `gzip.GzipFile` does not do on a pipe."""
-    new_member = partial(zlib.decompressobj, wbits=zlib.MAX_WBITS | 16)
+def _decompress(chunks: Iterator[bytes], kind: str, name: str) -> Iterator[bytes]:
+    """Inflate chunks as they arrive, which the libraries' file objects do not do on a pipe."""
+    new_member, failure = _decompressor(kind, name)
     member = new_member()
-    try:
-        for chunk in chunks:
-            # Another member, or zero padding, may follow the end of a member.
-            while chunk := chunk.lstrip(b"\0") if member.eof else chunk:
-                member = new_member() if member.eof else member
-                yield member.decompress(chunk, _CHUNK_SIZE)
-                chunk = member.unused_data if member.eof else member.unconsumed_tail
-        if not member.eof:
-            raise zlib.error
-    except zlib.error:
-        raise InputError(f"{name} is a truncated or damaged gzip file; fetch it again") from None
+    damaged = f"{name} is a truncated or damaged {kind} file"
+    for chunk in chunks:
+        data = b""
+        # Another member, or zero padding, may follow the end of a member.
+        while (chunk := chunk.lstrip(b"\0")) if member.eof else (chunk or data):
+            member = new_member() if member.eof else member
+            try:
+                data = member.decompress(chunk, _CHUNK_SIZE)
+            except failure as error:
+                raise InputError(f"{damaged} ({cause(error)}); fetch it again") from None
+            yield data
+            # zlib hands back the input that it has not come to. The others keep it.
+            chunk = member.unused_data if member.eof else getattr(member, "unconsumed_tail", b"")
+    if not member.eof:
+        raise InputError(f"{damaged}; fetch it again")
+
+
+def _decompressor(kind: str, name: str) -> tuple[Callable[[], Any], type[Exception]]:
+    """What makes one, and the error that it raises."""
+    if kind == "gzip":
+        return partial(zlib.decompressobj, wbits=zlib.MAX_WBITS | 16), zlib.error
+    if kind == "xz":
+        return lzma.LZMADecompressor, lzma.LZMAError
+    if kind == "bzip2":
+        return bz2.BZ2Decompressor, OSError
+    package = "compression" if sys.version_info >= (3, 14) else "backports"
+    zstd = import_extra(f"{package}.zstd", "zstd", f"{name} is compressed with zstd, which")
+    return zstd.ZstdDecompressor, zstd.ZstdError
 
 
 def _decode(chunks: Iterator[bytes], codec: str) -> Iterator[str]:
