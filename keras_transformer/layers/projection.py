@@ -1,5 +1,6 @@
-"""The matrix product inside attention and the feed-forward network."""
+"""The matrix product inside attention and the feed-forward network, quantized or with LoRA."""
 
+import contextvars
 import json
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,10 +11,14 @@ from keras import ops
 
 from keras_transformer.backend import kernels
 from keras_transformer.backend.tensors import Tensor
-from keras_transformer.errors import check_choice
+from keras_transformer.errors import InputError, check_choice
 from keras_transformer.layers.base import register
 
 _QUANTIZATIONS = ("int8", "int4", "float8")
+_KERNEL = "0"  # Keras numbers a layer's arrays.
+
+# Kernels that stand in for a projection's own and its adapter, by its `id`; see `merged_lora`.
+MERGED: contextvars.ContextVar[dict[int, keras.Variable]] = contextvars.ContextVar("merged")
 
 
 @register
@@ -23,6 +28,8 @@ class Projection(keras.layers.Dense):
     Keras's own would come back as a float layer that its quantized weights do not fit. This one
     stores its form beside its weights, and takes that form as it loads them.
     """
+
+    _keeps_adapter = False
 
     @classmethod
     def between(cls, inputs: int, units: int, **kwargs: Any) -> "Projection":
@@ -39,40 +46,119 @@ class Projection(keras.layers.Dense):
         kernel, bias = self.kernel, self.bias
         return lambda rows: kernels.affine(rows, kernel, bias)
 
+    # LoRA. Keras's `enable_lora` makes the adapter, and adds it to `kernel`.
+
+    def add_adapter(self, rank: int, alpha: float) -> None:
+        """As `enable_lora`, but saving keeps the adapter apart, where Keras would merge it."""
+        self.enable_lora(rank, alpha)
+        self._keeps_adapter = True
+
+    @property
+    def has_adapter(self) -> bool:
+        return self._keeps_adapter and self._stand_in() is None
+
+    def base_kernel(self) -> np.ndarray:
+        return ops.convert_to_numpy(self._kernel)
+
+    def merged_kernel(self) -> keras.Variable:
+        a, b = map(ops.convert_to_numpy, (self.lora_kernel_a, self.lora_kernel_b))
+        merged = _merge(self.base_kernel(), a, b, self.lora_alpha)
+        return keras.Variable(merged, dtype=self.variable_dtype, name="kernel")
+
+    def _stand_in(self) -> keras.Variable | None:
+        return MERGED.get({}).get(id(self))
+
+    def _shown(self, variables: list[keras.Variable]) -> list[keras.Variable]:
+        if (merged := self._stand_in()) is None:
+            return variables
+        return [merged, self.bias] if self.use_bias else [merged]
+
+    @property
+    def kernel(self) -> Tensor:
+        return super().kernel if (merged := self._stand_in()) is None else merged
+
+    @property
+    def weights(self) -> list[keras.Variable]:
+        return self._shown(super().weights)
+
+    @property
+    def variables(self) -> list[keras.Variable]:
+        return self._shown(super().variables)
+
+    # Quantization.
+
     def quantize(self, mode: Any = None, type_check: bool = True, config: Any = None) -> None:
         check_choice("mode", mode, _QUANTIZATIONS)
+        self.refuse_quantizing_an_adapter()
         super().quantize(mode, type_check=False, config=config)
 
-    def save_own_variables(self, store: Any) -> None:
-        super().save_own_variables(store)
-        if self.quantization_mode:
-            config = json.dumps(keras.saving.serialize_keras_object(self.quantization_config))
-            store["quantization"] = np.frombuffer(config.encode(), "uint8")
-
-    def load_own_variables(self, store: Any) -> None:
-        arrays = {name: store[name] for name in store.keys()}  # noqa: SIM118 (it is no dict)
-        saved = arrays.pop("quantization", None)
-        if not self.quantization_mode:
-            if saved is not None:
-                config = json.loads(np.asarray(saved).tobytes())
-                self._become_quantized(keras.saving.deserialize_keras_object(config))
-            elif self._is_int8_kernel(arrays.get("0")):
-                self._become_quantized("int8")  # Older files do not state their form.
-        super().load_own_variables(arrays)
-
-    def _is_int8_kernel(self, array: Any) -> bool:
-        return array is not None and array.dtype == "int8" and array.shape[-1] == self.units
-
-    def _become_quantized(self, config: Any) -> None:
-        replaced = self.kernel
-        self.quantize(config=config)
-        if self.kernel is not replaced:  # A function traced earlier must not go on using it unseen.
-            replaced.assign(ops.full(replaced.shape, np.nan, replaced.dtype))
+    def refuse_quantizing_an_adapter(self) -> None:
+        if self._keeps_adapter:
+            raise InputError(
+                "A model with LoRA on cannot be quantized. Export it, which merges the adapter, "
+                "and quantize what `load_model` gives for the export."
+            )
 
     def __delattr__(self, name: str) -> None:
         # Quantizing deletes the kernel, and Keras would then collect all garbage: 0.2 s each time.
         self._untrack_variable(getattr(self, name))
         super(keras.Layer, self).__delattr__(name)
+
+    # Saving.
+
+    def save_own_variables(self, store: Any) -> None:
+        arrays: dict[str, Any] = {}
+        super().save_own_variables(arrays)
+        if self.quantization_mode:
+            config = keras.saving.serialize_keras_object(self.quantization_config)
+            arrays["quantization"] = as_array(config)
+        if self.has_adapter:
+            arrays[_KERNEL], arrays["lora_alpha"] = self._kernel, np.array([self.lora_alpha])
+            arrays["lora_a"], arrays["lora_b"] = self.lora_kernel_a, self.lora_kernel_b
+        for name, array in arrays.items():
+            store[name] = array
+
+    def load_own_variables(self, store: Any) -> None:
+        arrays = read_store(store)
+        self._take_form(arrays.pop("quantization", None), arrays.get(_KERNEL))
+        a, b, alpha = (arrays.pop(name, None) for name in ("lora_a", "lora_b", "lora_alpha"))
+        if a is not None and not self._keeps_adapter:
+            arrays[_KERNEL] = _merge(arrays[_KERNEL], a, b, alpha[0])
+        elif a is None and self._keeps_adapter:  # Keras zeroes both, and then neither can learn.
+            a, b = ops.copy(self.lora_kernel_a), ops.zeros(self.lora_kernel_b.shape)
+        super().load_own_variables(arrays)
+        if self._keeps_adapter:
+            self.lora_kernel_a.assign(a)
+            self.lora_kernel_b.assign(b)
+
+    def _take_form(self, stated: np.ndarray | None, kernel: np.ndarray | None) -> None:
+        """Quantizes the layer if the stored one was. Older int8 files do not state their form."""
+        int8 = kernel is not None and kernel.dtype == "int8" and kernel.shape[-1] == self.units
+        if self.quantization_mode or (stated is None and not int8):
+            return
+        config = "int8" if stated is None else from_array(stated)
+        replaced = self._kernel
+        self.quantize(config=keras.saving.deserialize_keras_object(config))
+        if self._kernel is not replaced:  # A function traced earlier must not use it unnoticed.
+            replaced.assign(ops.full(replaced.shape, np.nan, replaced.dtype))
+
+
+def _merge(kernel: np.ndarray, a: np.ndarray, b: np.ndarray, alpha: float) -> np.ndarray:
+    return (kernel.astype("float64") + alpha / len(b) * (a @ b)).astype(kernel.dtype)
+
+
+def read_store(store: Any) -> dict[str, Any]:
+    """The arrays that Keras has stored for one layer."""
+    return {name: np.asarray(store[name]) for name in store.keys()}  # noqa: SIM118 (it is no dict)
+
+
+def as_array(settings: Any) -> np.ndarray:
+    """As JSON, in the one form that a weights file holds."""
+    return np.frombuffer(json.dumps(settings).encode(), "uint8")
+
+
+def from_array(array: np.ndarray) -> Any:
+    return json.loads(array.tobytes())
 
 
 def side_by_side(
@@ -82,7 +168,7 @@ def side_by_side(
 
     def joined(weights: Sequence[Tensor]) -> Tensor:
         scaled = [w if s == 1 else w * s for w, s in zip(weights, scales, strict=True)]
-        return ops.cast(ops.concatenate(scaled, axis=-1), parts[0].compute_dtype)
+        return ops.concatenate([ops.cast(w, parts[0].compute_dtype) for w in scaled], axis=-1)
 
     kernel = joined([part.kernel for part in parts])
     bias = joined([part.bias for part in parts]) if parts[0].use_bias else None

@@ -8,6 +8,7 @@ import pytest
 
 import keras_transformer as kt
 from keras_transformer.layers.positions import PositionBias
+from keras_transformer.layers.subsampling import Subsampling
 from tests.support import VOCAB, WIDTH, assert_close, numpy, padded_ids, perturbed
 
 # Class: its arguments, all off their defaults, and what it takes.
@@ -20,6 +21,7 @@ CASES = {
     ),
     kt.PositionEncoding: ({"kind": "learned", "max_length": 12}, "one"),
     kt.RMSNormalization: ({"epsilon": 1e-3}, "one"),
+    Subsampling: ({"stride": 3, "filters": 5, "kernel_size": 4, "activation": "gelu"}, "one"),
     kt.LogitBias: ({}, "one"),
     kt.FeedForward: (
         {"ff_dim": 8, "activation": "swiglu", "dropout": 0.1, "use_bias": False},

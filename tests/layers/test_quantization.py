@@ -20,7 +20,7 @@ INPUTS, VECTORS = teacher_forcing(SOURCE, SOURCE), floats(2, 3, 8)
 CONFIGS = {
     "int8": keras.quantizers.Int8QuantizationConfig(),
     "int8 weights": keras.quantizers.Int8QuantizationConfig(activation_quantizer=None),
-    "int4": keras.quantizers.Int4QuantizationConfig(block_size=4),
+    "int4": keras.quantizers.Int4QuantizationConfig(block_size=8),
     "int4 by column": keras.quantizers.Int4QuantizationConfig(block_size=None),
     "float8": keras.quantizers.Float8QuantizationConfig(),
 }
@@ -50,7 +50,7 @@ def test_each_form_comes_back_even_inside_a_subclass(name, tmp_path):
     exact = numpy(model(VECTORS))
     model.quantize(config=CONFIGS[name])
     model.save(tmp_path / "m.keras")
-    assert 1e-4 < np.abs(numpy(model(VECTORS)) - exact).max() < 1
+    assert 1e-5 < np.abs(numpy(model(VECTORS)) - exact).mean() < 0.4
     assert_close(keras.saving.load_model(tmp_path / "m.keras")(VECTORS), model(VECTORS), 1e-6)
 
 

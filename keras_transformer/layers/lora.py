@@ -1,0 +1,290 @@
+"""LoRA (Hu et al., 2022): a frozen kernel W acts as W + alpha / rank * A B, and A and B train."""
+
+import contextlib
+import hashlib
+import math
+import numbers
+import warnings
+import zipfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import keras
+import numpy as np
+from keras import ops
+
+from keras_transformer.backend.tensors import nested_layers
+from keras_transformer.errors import InputError, cause, check_choice
+from keras_transformer.layers.projection import MERGED, Projection, as_array, from_array, read_store
+from keras_transformer.paths import local_path, replacing
+
+if TYPE_CHECKING:
+    from keras import Model as _Model
+else:
+    _Model = object
+
+MAX_RANK = 1024
+_TARGETS = ("query", "key", "value", "output", "inner", "gate")
+
+# For each of a model's projections in turn, its adapter's `[rank, alpha]`, or None.
+Layout: TypeAlias = list[Any]
+
+
+class LoRA(_Model):
+    """A mixin that lets a Keras model built from our layers be tuned through a small adapter.
+
+        class Classifier(kt.LoRA, keras.Model):
+            pass
+
+    `ExactFit` and `Seq2Seq` include it. `save` and `save_weights` keep the frozen weights and the
+    adapter apart, and loading either file turns LoRA on again. An export merges the two.
+    """
+
+    compiled: bool
+    train_function: Any
+    test_function: Any
+    predict_function: Any
+
+    def enable_lora(
+        self, rank: int, alpha: float | None = None, targets: Sequence[str] = ("query", "value")
+    ) -> None:
+        """Adds an adapter, which changes no output until it is trained, and freezes all the rest.
+
+        A compiled model is compiled again, with a fresh optimizer of the same settings.
+
+        Args:
+            rank: The adapter's inner width, from 1 to 1,024; 4 to 16 is usual.
+            alpha: The update is scaled by `alpha / rank`. By default, `rank`.
+            targets: The projections to adapt: attention's `"query"`, `"key"` and `"value"`, the
+                feed-forward network's `"inner"` and `"gate"`, and the `"output"` of both.
+        """
+        targets = [targets] if isinstance(targets, str) else targets
+        for target in targets:
+            check_choice("targets", target, _TARGETS)
+        entry = _checked(rank, rank if alpha is None else alpha)
+        self._adapt([entry if part.name in targets else None for part in _projections(self)])
+
+    @property
+    def lora_rank(self) -> int | None:
+        """The adapter's rank, or None while LoRA is off."""
+        return self.lora_settings.get("rank")
+
+    @property
+    def lora_settings(self) -> dict[str, Any]:
+        """The arguments of `enable_lora` that give this model's adapter; empty without one."""
+        if not (parts := _adapted(self)):
+            return {}
+        targets = [name for name in _TARGETS if any(part.name == name for part in parts)]
+        return {"rank": parts[0].lora_rank, "alpha": parts[0].lora_alpha, "targets": targets}
+
+    def save_lora_weights(self, path: str | Path) -> None:
+        """Writes the adapter alone, as a NumPy `.npz` archive under any name."""
+        if not (parts := _adapted(self)):
+            raise InputError("This model has no adapter to save. Call `enable_lora` first.")
+        factors = _factors(parts)
+        if others := {id(w) for w in self.trainable_weights} - set(map(id, factors)):
+            warnings.warn(
+                f"{len(others)} other weights are trainable, and are not in the adapter's file. "
+                "`save` keeps them.",
+                stacklevel=2,
+            )
+        about = as_array({"layout": _layout(self), "base": _digest(parts)})
+        path = local_path(path)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path) as partial, partial.open("wb") as file:
+            np.savez(file, *map(ops.convert_to_numpy, factors), about=about)
+
+    def load_lora_weights(self, path: str | Path) -> None:
+        """Reads what `save_lora_weights` wrote, and turns LoRA on if it is off.
+
+        If the adapter does not fit, the model is left as it was.
+        """
+        path, projections = local_path(path), _projections(self)
+        layout, base, arrays = _read_adapter(path, projections)
+        parts = _fitting_parts(projections, layout, arrays)
+        if base != _digest(parts):
+            warnings.warn(f"{path} was trained on other weights than this model's.", stacklevel=2)
+        self._adapt(layout)
+        for factor, array in zip(_factors(parts), arrays, strict=True):
+            factor.assign(array)
+
+    def quantize(self, *args: Any, **kwargs: Any) -> None:
+        """As `keras.Model.quantize`. With LoRA on it is refused, before any layer has changed."""
+        for part in _adapted(self):
+            part.refuse_quantizing_an_adapter()
+        super().quantize(*args, **kwargs)
+
+    def save_own_variables(self, store: Any) -> None:
+        super().save_own_variables(store)
+        if _adapted(self):
+            trainable = [weight.trainable for weight in self.weights]
+            store["lora"] = as_array({"layout": _layout(self), "trainable": trainable})
+
+    def load_own_variables(self, store: Any) -> None:
+        """Keras calls this before it loads the layers and the optimizer, which are then ready."""
+        arrays = read_store(store)
+        if "lora" in arrays:
+            self._adapt(**from_array(arrays.pop("lora")))
+        super().load_own_variables(arrays)
+
+    def _adapt(self, layout: Layout, trainable: list[bool] | None = None) -> None:
+        """Gives the projections these adapters. Only those train, unless `trainable` says which."""
+        if not _needs_adapters(self, layout):
+            return
+        strategy = getattr(self, "distribute_strategy", None)
+        with strategy.scope() if strategy else contextlib.nullcontext():
+            for part, entry in zip(_projections(self), layout, strict=True):
+                if entry:
+                    part.add_adapter(*_checked(*entry))
+            factors = set(map(id, _factors(_adapted(self))))
+            _train_only(self, trainable or [id(weight) in factors for weight in self.weights])
+            self._compile_again()
+
+    def _compile_again(self) -> None:
+        """Traced functions and the optimizer know only the earlier variables."""
+        self.train_function = self.test_function = self.predict_function = None
+        if self.compiled:
+            try:
+                self.compile_from_config(self.get_compile_config())
+            except (NotImplementedError, TypeError, ValueError):
+                self.compiled = (
+                    False  # Keras cannot remake its loss, say. `fit` asks for `compile`.
+                )
+
+
+@contextlib.contextmanager
+def merged_lora(model: keras.Model) -> Iterator[None]:
+    """Within it, the model has merged kernels and no adapter. None of its values changes."""
+    parts = [p for p in _projections(model) if p.lora_enabled and not p.quantization_mode]
+    with _thawed(model) if _adapted(model) else contextlib.nullcontext():
+        token = MERGED.set({id(part): part.merged_kernel() for part in parts})
+        try:
+            yield
+        finally:
+            MERGED.reset(token)
+
+
+def _projections(model: keras.Model) -> list[Projection]:
+    return [layer for layer in nested_layers(model) if isinstance(layer, Projection)]
+
+
+def _adapted(model: keras.Model) -> list[Projection]:
+    return [part for part in _projections(model) if part.has_adapter]
+
+
+def _layout(model: keras.Model) -> Layout:
+    return [[p.lora_rank, p.lora_alpha] if p.has_adapter else None for p in _projections(model)]
+
+
+def _factors(parts: list[Projection]) -> list[keras.Variable]:
+    return [factor for part in parts for factor in (part.lora_kernel_a, part.lora_kernel_b)]
+
+
+def _checked(rank: Any, alpha: Any) -> list[Any]:
+    if not (isinstance(rank, numbers.Integral) and 0 < int(rank) <= MAX_RANK):
+        raise InputError(f"`rank` must be a whole number from 1 to {MAX_RANK}. Received: {rank!r}")
+    if not (isinstance(alpha, numbers.Real) and 0 < float(alpha) < math.inf):
+        raise InputError(f"`alpha` must be a number above 0. Received: {alpha!r}")
+    return [int(rank), float(alpha)]
+
+
+def _needs_adapters(model: keras.Model, layout: Layout) -> bool:
+    """False if the model has just these already. Raises if it cannot take them."""
+    projections, present = _projections(model), _layout(model)
+    _check_count(projections, layout)
+    if not any(layout):
+        raise InputError(
+            "There is nothing to adapt. LoRA needs a built model with our attention, blocks or "
+            "`FeedForward`, and `targets` that these have."
+        )
+    if any(present) and present != layout:
+        raise InputError(
+            f"LoRA is already on, with {_described(present)}, "
+            f"and cannot change to {_described(layout)}. Load the model anew."
+        )
+    for part in projections:
+        if part.quantization_mode or (part.lora_enabled and not part.has_adapter):
+            state = "is quantized" if part.quantization_mode else "has Keras's own LoRA on"
+            raise InputError(f"LoRA needs plain float weights, but '{part.path}' {state}.")
+    return not any(present)
+
+
+def _described(layout: Layout) -> str:
+    entries = [entry for entry in layout if entry]
+    return f"rank {entries[0][0]} and alpha {entries[0][1]:g} on {len(entries)} projections"
+
+
+def _check_count(projections: list[Projection], layout: Layout) -> None:
+    if len(layout) != len(projections):
+        raise InputError(
+            f"The adapter is for a model with {len(layout)} projections, "
+            f"but this one has {len(projections)}."
+        )
+
+
+def _train_only(model: keras.Model, trainable: list[bool]) -> None:
+    """Sets the layers' flags too: they stop running statistics, and let a user thaw a layer."""
+    chosen = {id(weight) for weight, flag in zip(model.weights, trainable, strict=True) if flag}
+    for layer in nested_layers(model):
+        if layer.weights:
+            layer.trainable = any(id(weight) in chosen for weight in layer.weights)
+    for weight in model.weights:
+        weight.trainable = id(weight) in chosen
+
+
+@contextlib.contextmanager
+def _thawed(model: keras.Model) -> Iterator[None]:
+    """A layer's flag is saved in its config, and would leave a merged model half frozen."""
+    flags = [(part, part.trainable) for part in (*nested_layers(model), *model.weights)]
+    try:
+        for layer in nested_layers(model):
+            layer.trainable = True
+        yield
+    finally:
+        for part, flag in flags:  # Parents first, since each also sets what it holds.
+            part.trainable = flag
+
+
+# The adapter's file: each A and B in turn, and `about` with the layout and a digest of the base.
+
+
+def _digest(parts: list[Projection]) -> str:
+    digest = hashlib.sha256()
+    for part in parts:
+        digest.update(part.base_kernel().tobytes())
+    return digest.hexdigest()
+
+
+def _read_adapter(path: Path, parts: list[Projection]) -> tuple[Layout, str, list[np.ndarray]]:
+    largest = 2**20 + sum(4 * MAX_RANK * sum(part.base_kernel().shape) for part in parts)
+    try:
+        with zipfile.ZipFile(path) as zipped:
+            if sum(member.file_size for member in zipped.infolist()) > largest:
+                raise ValueError("it is larger than any adapter of this model")
+        with np.load(path, allow_pickle=False) as archive:
+            about = from_array(archive["about"])
+            layout = [None if entry is None else _checked(*entry) for entry in about["layout"]]
+            count = 2 * sum(map(bool, layout))
+            arrays = [archive[f"arr_{at}"].astype("float32") for at in range(count)]
+            return layout, about["base"], arrays
+    except Exception as error:  # Damage surfaces as almost any kind of error.
+        raise InputError(
+            f"Cannot read {path} as a file from `save_lora_weights`: {cause(error)}"
+        ) from error
+
+
+def _fitting_parts(
+    projections: list[Projection], layout: Layout, arrays: list[np.ndarray]
+) -> list[Projection]:
+    """The projections that the layout adapts, whose shapes the arrays must fit."""
+    _check_count(projections, layout)
+    chosen = [(part, entry[0]) for part, entry in zip(projections, layout, strict=True) if entry]
+    for (part, rank), a, b in zip(chosen, arrays[::2], arrays[1::2], strict=True):
+        wanted = ((len(part.base_kernel()), rank), (rank, part.units))
+        if (a.shape, b.shape) != wanted:
+            raise InputError(
+                f"The adapter does not fit '{part.path}': it holds shapes {a.shape} and {b.shape}, "
+                f"where this model needs {wanted[0]} and {wanted[1]}."
+            )
+    return [part for part, _ in chosen]
