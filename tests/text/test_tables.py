@@ -224,6 +224,7 @@ def test_a_json_line_without_a_pair_is_reported(read, line):
         ),
         ("sentence\ttarget\tsource\n" + rows("{0}\t{1}\tthe web"), {}, "'sentence', 'target'"),
         ("en\tde\tQuechua\n" + rows("{0}\t{1}\t{1}"), {}, "'en', 'de', 'Quechua'"),
+        (rows("eng\t{0}\tspa\t{1}") * 9, {"columns": ("en", "es")}, "no column 'en' among 4"),
         ("en\tpt-PT\n" + TSV, {"columns": ("en", "pt-BR")}, "no column 'pt-BR'"),
         ("en\tpt-PT\tpt-BR\n", {"columns": ("en", "pt")}, "more than one column 'pt'"),
         (TSV, {"file_format": "jsonl"}, "not JSON Lines"),

@@ -36,7 +36,7 @@ def _meanings(rare: bool) -> dict[str, str]:
     from babel.core import Locale, get_global
 
     names = {code: name.casefold() for code, name in Locale("en").languages.items()}
-    known = {code: code for code in names} | {name: code for code, name in names.items()}
+    known = {name: code for code, name in names.items()} | {code: code for code in names}
     known |= {old: new for old, new in get_global("language_aliases").items() if len(old) == 3}
     known |= {label: group.split()[0] for group in _SYNONYMS.split(",") for label in group.split()}
     common = _COMMON.split()
@@ -80,12 +80,9 @@ def find(column: Column, names: Sequence[str]) -> list[int]:
     exact = [i for i, name in enumerate(names) if _fold(name) == _fold(column)]
     if exact or meaning(column) in (None, *ROLES):
         return exact
-    alike = [i for i, name in enumerate(names) if meaning(name) == meaning(column)]
-    return [
-        i
-        for i in alike
-        if _variant(column) is None or _variant(names[i]) in (None, _variant(column))
-    ]
+    language, variant = meaning(column), _variant(column)
+    alike = [i for i, name in enumerate(names) if meaning(name) == language]
+    return [i for i in alike if not variant or _variant(names[i]) in (None, variant)]
 
 
 def choose_columns(
@@ -97,14 +94,9 @@ def choose_columns(
     """
     if len(names) > MOST_COLUMNS:
         raise InputError(f"{file} has over {MOST_COLUMNS:,} columns; check how it was written")
-    if choices.columns and choices.has_names:
-        positions = [_position(column, names, file) for column in choices.columns]
-    else:
-        positions = _like(choices.like, names) or (
-            [_position(column, names, file) for column in choices.columns]
-            if choices.columns
-            else _turned_like(choices.like, names, _default_positions(names, rows))
-        )
+    positions = [] if choices.has_names else _like(choices.like, names)
+    positions = positions or [_position(column, names, file) for column in choices.columns or ()]
+    positions = positions or _turned_like(choices.like, names, _default_positions(names, rows))
     if len(positions) != 2:
         raise InputError(
             f"{file}: cannot tell source and target among {describe(names)}; "

@@ -67,9 +67,12 @@ def _find_header(rows: list[Row], choices: Choices) -> int | None:
     if (labelled := labelled_row(rows, choices)) is not None:
         return labelled
     first = next((i for i, (_, cells) in enumerate(rows) if not _is_title(cells)), None)
-    if first is not None and (choices.header or choices.has_names or _heads_ids(rows[first:])):
-        return first
-    return None
+    if first is None:
+        return None
+    # Names that stand in the second row as well are the values of columns of language codes.
+    below = rows[first + 1 : first + 2]
+    named = choices.has_names and not any(is_header(cells, choices.columns) for _, cells in below)
+    return first if choices.header or named or _heads_ids(rows[first:]) else None
 
 
 def labelled_row(rows: Iterable[Row], choices: Choices) -> int | None:
