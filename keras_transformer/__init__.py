@@ -24,6 +24,7 @@ from keras_transformer.layers.blocks import DecoderBlock, EncoderBlock
 from keras_transformer.layers.conversion import convert_layer
 from keras_transformer.layers.embedding import PositionalEmbedding, TokenEmbedding
 from keras_transformer.layers.feed_forward import FeedForward
+from keras_transformer.layers.lora import LoRA
 from keras_transformer.layers.positions import (
     AlibiBias,
     PositionBias,
@@ -32,6 +33,7 @@ from keras_transformer.layers.positions import (
 )
 from keras_transformer.layers.protocol import Decoding, NotCacheable
 from keras_transformer.layers.residual import RMSNormalization
+from keras_transformer.layers.subsampling import Subsampling
 from keras_transformer.model.presets import TransformerConfig, build_transformer
 from keras_transformer.model.saving import load_model
 from keras_transformer.model.seq2seq import Seq2Seq
@@ -48,6 +50,7 @@ from keras_transformer.text.tokenizers.base import BaseTokenizer
 from keras_transformer.text.tokenizers.keras_nlp import KerasNLPTokenizer
 from keras_transformer.text.tokenizers.marian import MarianTokenizer
 from keras_transformer.text.tokenizers.sentencepiece import Tokenizer
+from keras_transformer.text.tokenizers.vectorizer import VectorizerTokenizer
 from keras_transformer.training.config_file import read_config
 from keras_transformer.training.recipe import Recipe
 from keras_transformer.training.run import train
@@ -71,6 +74,7 @@ __all__ = [
     "Hypotheses",
     "InputError",
     "KerasNLPTokenizer",
+    "LoRA",
     "LogitBias",
     "MarianTokenizer",
     "MultiHeadAttention",
@@ -86,12 +90,14 @@ __all__ = [
     "Seq2Seq",
     "SequenceLoss",
     "Status",
+    "Subsampling",
     "TokenAccuracy",
     "TokenEmbedding",
     "Tokenizer",
     "TrainingError",
     "TransformerConfig",
     "Translation",
+    "VectorizerTokenizer",
     "Verification",
     "WarmupSchedule",
     "attention_maps",

@@ -34,24 +34,31 @@ def open_model(name: str, needs_text: bool = True) -> "Seq2Seq":
     return model
 
 
-def open_translator(
-    arguments: argparse.Namespace, warn: bool = True
-) -> Callable[[Sequence[str]], list[list[Translation]]]:
-    """The function warns of each line that lost something, counting lines over all its calls."""
+def open_replies(
+    arguments: argparse.Namespace, warn: bool = False
+) -> Callable[[Sequence[str]], list[Reply]]:
+    """With `warn`, the function reports each line that lost something, counted over all calls."""
     options = decoding_options(arguments)
     export = model_export(local_path(arguments.model))
     answer, limit = _export(export, options) if export else _model(arguments.model, options)
     lines_before = 0
 
-    def translate(texts: Sequence[str]) -> list[list[Translation]]:
+    def numbered(texts: Sequence[str]) -> list[Reply]:
         nonlocal lines_before
         replies = answer(texts, lines_before)
         for line, reply in enumerate(replies if warn else (), lines_before + 1):
             _report(line, reply, limit)
         lines_before += len(texts)
-        return [reply.translations for reply in replies]
+        return replies
 
-    return translate
+    return numbered
+
+
+def open_translator(
+    arguments: argparse.Namespace, warn: bool = True
+) -> Callable[[Sequence[str]], list[list[Translation]]]:
+    replies = open_replies(arguments, warn)
+    return lambda texts: [reply.translations for reply in replies(texts)]
 
 
 def _report(line: int, reply: Reply, limit: int) -> None:

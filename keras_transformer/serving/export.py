@@ -11,6 +11,7 @@ import numpy as np
 from keras_transformer.backend.tensors import require_tensorflow
 from keras_transformer.decoding.limits import MERGED_ROWS, WORK_BUDGET
 from keras_transformer.errors import ExportError, cause
+from keras_transformer.layers.lora import merged_lora
 from keras_transformer.model.blueprint import write_blueprint
 from keras_transformer.model.seq2seq import Seq2Seq
 from keras_transformer.serving.files import DEFAULT
@@ -75,16 +76,17 @@ def export(
 def _servable(model: Seq2Seq, plan: Plan, folder: Path) -> Servable:
     from keras_transformer.serving.graph.signatures import trace_signatures
 
-    signatures, tokenizers = trace_signatures(model.translator, plan)
-    return Servable(
-        signatures=signatures,
-        weights=[*(weight.value for weight in model.weights), *_blueprint(model, folder)],
-        modules=tokenizers,
-        warm_up=_warm_up(model, plan, signatures),
-        card=plan.card(model),
-        merged_rows=MERGED_ROWS if plan.merges else 1,
-        request_rows=plan.limits.request_rows,
-    )
+    with merged_lora(model):
+        signatures, tokenizers = trace_signatures(model.translator, plan)
+        return Servable(
+            signatures=signatures,
+            weights=[*(weight.value for weight in model.weights), *_blueprint(model, folder)],
+            modules=tokenizers,
+            warm_up=_warm_up(model, plan, signatures),
+            card=plan.card(model),
+            merged_rows=MERGED_ROWS if plan.merges else 1,
+            request_rows=plan.limits.request_rows,
+        )
 
 
 def _blueprint(model: Seq2Seq, folder: Path) -> list[np.ndarray]:
