@@ -19,11 +19,15 @@ from keras_transformer.text.tokenizers.wrapping import as_tokenizers
 
 _DEFAULT_IDS = {"pad_id": 0, "start_id": 2, "end_id": 3}
 _TOKENIZERS = ("tokenizer", "source_tokenizer")
+_INPUT_NAMES = ("source_name", "target_name")
 
 
 @register
 class TextAssets(keras.Layer):
-    """Passes the logits on. As part of the graph, what it holds survives saving and cloning."""
+    """Passes the logits on. As part of the graph, what it holds survives saving and cloning.
+
+    `source_name` and `target_name` are the user's names for those inputs, if they have others.
+    """
 
     def __init__(
         self,
@@ -33,6 +37,8 @@ class TextAssets(keras.Layer):
         tokenizer: BaseTokenizer | None = None,
         source_tokenizer: BaseTokenizer | None = None,
         decoding: DecodingOptions | None = None,
+        source_name: str | None = None,
+        target_name: str | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**{"name": "text_assets", **kwargs, "autocast": False})
@@ -40,6 +46,7 @@ class TextAssets(keras.Layer):
         self.tokenizer = tokenizer
         self.source_tokenizer = source_tokenizer
         self.decoding = decoding or DecodingOptions()
+        self.source_name, self.target_name = source_name, target_name
 
     def build(self, logits_shape: Shape) -> None:
         pass
@@ -57,6 +64,7 @@ class TextAssets(keras.Layer):
     def get_config(self) -> dict[str, Any]:
         # The tokenizers go in as objects: saving serializes them, and a clone shares them.
         config = {name: getattr(self, name) for name in (*_DEFAULT_IDS, *_TOKENIZERS)}
+        config |= {name: getattr(self, name) for name in _INPUT_NAMES if self.target_name}
         return {**super().get_config(), **config, "decoding": dataclasses.asdict(self.decoding)}
 
     @classmethod
@@ -69,17 +77,25 @@ class TextAssets(keras.Layer):
         return cls(**{**config, "decoding": DecodingOptions(**decoding)})
 
 
-def with_assets(logits: keras.KerasTensor, **given: Any) -> keras.KerasTensor:
+def with_assets(
+    logits: keras.KerasTensor, start_token: str | None, end_token: str | None, **given: Any
+) -> keras.KerasTensor:
     """The logits behind a `TextAssets` layer. An earlier one's settings hold unless replaced."""
-    given.update(zip(_TOKENIZERS, as_tokenizers(*map(given.get, _TOKENIZERS)), strict=True))
     given = {name: value for name, value in given.items() if value is not None}
     earlier: dict[str, Any] = {}
     if isinstance((call := producer(logits)).operation, TextAssets):
-        if not given:
-            return logits
-        names = (*_DEFAULT_IDS, *_TOKENIZERS, "decoding")
+        names = (*_DEFAULT_IDS, *_TOKENIZERS, *_INPUT_NAMES, "decoding")
         earlier = {name: getattr(call.operation, name) for name in names}
+        if given.items() <= earlier.items() and start_token is end_token is None:
+            return logits
         logits = call.inputs[0]
+    wrapped = as_tokenizers(
+        given.get("tokenizer"),
+        given.get("source_tokenizer", earlier.get("source_tokenizer")),
+        start_token=start_token,
+        end_token=end_token,
+    )
+    given |= {name: x for name, x in zip(_TOKENIZERS, wrapped, strict=True) if x is not None}
     own = {name: getattr(given["tokenizer"], name) for name in _DEFAULT_IDS if "tokenizer" in given}
     return TextAssets(**{**_DEFAULT_IDS, **earlier, **own, **given})(logits)
 

@@ -1,14 +1,14 @@
 """Writes and opens the files that hold a model."""
 
-import json
 import tempfile
 import zipfile
 from pathlib import Path
 
 import keras
 
-from keras_transformer.errors import InputError, cause
+from keras_transformer.errors import InputError
 from keras_transformer.model.blueprint import WEIGHTS_FILE, unpacked, zip_folder
+from keras_transformer.model.round_trip import root_cause
 from keras_transformer.model.seq2seq import Seq2Seq
 from keras_transformer.paths import MODEL_FILE, PARTIAL, local_path, model_export, replacing
 
@@ -38,27 +38,12 @@ def _load(path: Path, origin: Path) -> Seq2Seq:
     try:
         model = keras.saving.load_model(path, compile=False, safe_mode=True)
     except Exception as error:  # Damage surfaces as almost any kind of error.
-        raise InputError(f"Cannot load {origin}: {_root_cause(error)}") from error
+        raise InputError(f"Cannot load {origin}: {root_cause(error)}") from error
     if not isinstance(model, Seq2Seq):
         raise InputError(f"{origin} holds no Seq2Seq. Wrap it with `Seq2Seq.from_model`, and save.")
     if path.is_dir() and model.tokenizer is not None and not (path / "assets").is_dir():
         raise InputError(f"Cannot load {origin}: it has no `assets` folder with the vocabulary.")
     return model
-
-
-def _root_cause(error: BaseException) -> str:
-    """Keras wraps the cause in errors that quote the model's whole config."""
-    while error.__context__ is not None and not isinstance(error, InputError):
-        if "could not be deserialized properly" not in str(error):
-            break
-        error = error.__context__
-    if isinstance(error, RecursionError):
-        return "its JSON is nested too deeply."
-    if isinstance(error, json.JSONDecodeError):
-        return f"its JSON is damaged: {error}"
-    if isinstance(error, KeyError):
-        return f"a part of it is missing: {cause(error)}"
-    return cause(str(error).split("Full object config")[0])
 
 
 def save_through_disk(model: Seq2Seq, path: Path) -> None:

@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import Any
 
 import keras
-from keras import tree
+from keras import ops, tree
 
 from keras_transformer.backend.tensors import nested_layers
 from keras_transformer.decoding.options import DecodingOptions
-from keras_transformer.decoding.replay.graph import Call, Graph, named_inputs, producer
+from keras_transformer.decoding.replay.graph import Call, Graph, calls_behind, producer
 from keras_transformer.decoding.replay.probe import is_known
 from keras_transformer.decoding.replay.replay import Replay, SpecialIds
 from keras_transformer.decoding.runner import Scores
@@ -19,8 +19,12 @@ from keras_transformer.fitting.token_fit import TokenFit
 from keras_transformer.layers.base import register
 from keras_transformer.layers.embedding import PositionalEmbedding, TokenEmbedding
 from keras_transformer.model.assets import check_assets, with_assets
+from keras_transformer.model.round_trip import warn_of_losses
 from keras_transformer.model.translator import Translation, Translator
+from keras_transformer.model.wiring import Choice, Wiring, graph_of
 from keras_transformer.text.tokenizers.base import BaseTokenizer
+
+_ROLES = ("source", "target")
 
 
 @register
@@ -31,12 +35,19 @@ class Seq2Seq(TokenFit, keras.Model):
     export. One `.keras` file holds it whole, with its tokenizers.
 
     Args:
-        inputs: `{"source": ..., "target": ...}`. The source is ids or float features, and any
-            further inputs belong to it. With `target` alone, the model is decoder-only.
-        outputs: Logits or probabilities, `[batch, time, vocabulary]`.
+        inputs: A dict, list or tuple of the source and the target. The source is ids or float
+            features, and any further inputs belong to it. With the target alone, the model is
+            decoder-only. Whatever they are called, the model also takes the batches of
+            `make_dataset`, `{"source": ..., "target": ...}`.
+        outputs: Logits or probabilities, `[batch, time, vocabulary]`. There may be further
+            outputs, which `fit` trains and search ignores.
         name: The model's name.
-        tokenizer: Gives the model text: a `Tokenizer`, or one of keras-nlp's.
+        source, target, logits: The name or position of those inputs and that output. Needed only
+            where neither these names nor the graph show which is which.
+        tokenizer: Gives the model text: a `Tokenizer`, an adapted `TextVectorization`, or one of
+            keras-nlp's.
         source_tokenizer: For a separate source vocabulary.
+        start_token, end_token: With a `TextVectorization`, the words around each target.
         pad_id, start_id, end_id: By default the tokenizer's, or else 0, 2 and 3.
         decoding: The model's own defaults for `generate`, `translate` and `export`.
     """
@@ -47,42 +58,60 @@ class Seq2Seq(TokenFit, keras.Model):
         outputs: Any,
         name: str | None = None,
         *,
+        source: Choice = None,
+        target: Choice = None,
+        logits: Choice = None,
         tokenizer: Any = None,
         source_tokenizer: Any = None,
+        start_token: str | None = None,
+        end_token: str | None = None,
         pad_id: int | None = None,
         start_id: int | None = None,
         end_id: int | None = None,
         decoding: DecodingOptions | None = None,
         **kwargs: Any,
     ) -> None:
-        named_inputs(inputs)
-        logits = with_assets(
-            _single_output(outputs),
+        wiring, flat = Wiring(inputs, outputs, source, target, logits), tree.flatten(outputs)
+        flat[wiring.logits_index] = with_assets(
+            flat[wiring.logits_index],
+            start_token,
+            end_token,
             tokenizer=tokenizer,
             source_tokenizer=source_tokenizer,
             pad_id=pad_id,
             start_id=start_id,
             end_id=end_id,
             decoding=decoding,
+            source_name=wiring.source_name if wiring.is_renamed else None,
+            target_name=wiring.target_name if wiring.is_renamed else None,
         )
-        super().__init__(inputs, logits, name=name, **kwargs)
-        last = producer(self.outputs[0])
-        assets, graph = last.operation, Graph(named_inputs(self.input), last.inputs[0])
-        self.replay = Replay(self, graph, SpecialIds(assets.pad_id, assets.start_id, assets.end_id))
+        outputs = tree.pack_sequence_as(outputs, flat) if len(flat) > 1 else flat[0]
+        super().__init__(inputs, outputs, name=name, **kwargs)
+        self._connect(Wiring(self.input, self.output))
+
+    def _connect(self, wiring: Wiring) -> None:
+        last = producer(self.outputs[wiring.logits_index])
+        assets, logits = last.operation, last.inputs[0]
+        calls = list(calls_behind(logits, set(map(id, self.inputs))))
+        used = {id(tensor) for call in calls for tensor in call.inputs}
+        inputs = {k: x for k, x in wiring.inputs.items() if id(x) in used or k in _ROLES}
+        ids = SpecialIds(assets.pad_id, assets.start_id, assets.end_id)
+        self.replay = Replay(self, Graph(inputs, calls, logits), ids, wiring.logits_index)
         check_assets(assets, self.replay)
         self.translator = Translator(assets, self.replay)
+        self._wiring = wiring
+        self.output_names[wiring.logits_index] = producer(logits).name
+        if wiring.is_renamed or self.replay.declares_lengths:
+            self.input_spec = None  # Keras would refuse a batch before `call` can convert it.
 
     @classmethod
     def from_model(cls, model: keras.Model, **kwargs: Any) -> "Seq2Seq":
-        """Wraps a plain model with `source` and `target` inputs, and shares its weights.
+        """Wraps a functional, Sequential or subclassed model, and shares its weights.
 
-        Takes the keyword arguments of `Seq2Seq`. A subclassed model is taken to read a dict of
-        ids; it shows no graph, so it decodes without a cache.
+        Takes the keyword arguments of `Seq2Seq`. A subclassed model may read a dict, a pair, two
+        arguments or the target alone. Unless those are all ids, call it on a batch first.
         """
-        if getattr(model, "inputs", None):
-            return cls(model.input, model.output, **kwargs)
-        inputs = {name: keras.Input((None,), dtype="int32", name=name) for name in _INPUTS}
-        return cls(inputs, model(inputs), **kwargs)
+        return cls(*graph_of(model, kwargs.get("source"), kwargs.get("target")), **kwargs)
 
     @property
     def tokenizer(self) -> BaseTokenizer | None:
@@ -116,7 +145,16 @@ class Seq2Seq(TokenFit, keras.Model):
         self.translator.assets.decoding = options
 
     def call(self, inputs: Any, training: bool | None = None, mask: Any = None, **kw: Any) -> Any:
-        return super().call(self._own_inputs(inputs), training=training, mask=mask, **kw)
+        if not (self._is_by_role(inputs) and self.replay.declares_lengths):
+            return super().call(self._own_inputs(inputs), training=training, mask=mask, **kw)
+        padded = self._own_inputs(self.replay.with_declared_lengths(inputs))
+        outputs = super().call(padded, training=training, **kw)
+        flat, at = tree.flatten(outputs), self.replay.logits_index
+        flat[at] = flat[at][:, : ops.shape(inputs["target"])[1]]
+        return tree.pack_sequence_as(outputs, flat)
+
+    def _is_by_role(self, batch: Any) -> bool:
+        return isinstance(batch, dict) and batch.keys() == self._wiring.inputs.keys()
 
     def _own_inputs(self, batch: Any) -> Any:
         if self.replay.decoder_only and isinstance(batch, dict) and "source" in batch:
@@ -125,20 +163,24 @@ class Seq2Seq(TokenFit, keras.Model):
                 "`make_dataset` and `train` do. Give it the target alone, as in "
                 "`dataset.map(lambda x, y: (x['target'], y))`, or give the model a source."
             )
-        return batch
+        return self._wiring.as_declared(batch) if self._is_by_role(batch) else batch
 
     def save(
         self, filepath: Any, overwrite: bool = True, zipped: bool | None = None, **kwargs: Any
     ) -> None:
-        """As `keras.Model.save`."""
+        """As `keras.Model.save`, with a warning if Keras would not load the model back whole.
+
+        To find that out, a model with nested models or layers of your own is loaded once.
+        """
         if zipped is not None and not zipped and "://" not in str(filepath):
             filepath = Path(filepath).absolute()  # Keras drops the assets of a relative folder.
         super().save(filepath, overwrite, zipped, **kwargs)
+        warn_of_losses(self, filepath)
 
     def fit(self, x: Any = None, y: Any = None, *args: Any, **kwargs: Any) -> Any:
         """As `keras.Model.fit`, on `make_dataset(...)` or on arrays of shifted ids and labels."""
-        ignored_label = getattr(self.loss, "ignore_class", None)
-        self.replay.check_arrays(x, y, ignored_label)
+        inputs, labels = self._wiring.by_role(x), self._logits_part(y)
+        self.replay.check_arrays(inputs, labels, self._ignored_label)
         return super().fit(x, y, *args, **kwargs)
 
     def make_train_function(self, force: bool = False) -> Any:
@@ -148,11 +190,10 @@ class Seq2Seq(TokenFit, keras.Model):
 
     def _tied_trunk(self) -> Any:
         """The model up to its tied projection, and that layer; None unless the graph is plain."""
-        graph = self.replay.graph
-        calls, head = graph.source_calls + graph.target_calls, graph.target_calls[-1]
+        calls, head = self.replay.outline.calls, self.replay.outline.calls[-1]
         tied = type(head.operation) in (TokenEmbedding, PositionalEmbedding)
         plain = all(map(_is_plain, calls)) and not any(w.regularizer for w in self.weights)
-        if not (tied and head.kwargs["reverse"] and plain):
+        if not (tied and head.kwargs["reverse"] and plain and len(self.outputs) == 1):
             return None
         trunk = keras.Model(self.input, head.inputs[0], name="trunk")
         return lambda x, training: trunk(self._own_inputs(x), training=training), head.operation
@@ -202,9 +243,6 @@ class Seq2Seq(TokenFit, keras.Model):
         return self.translator.score(source, target)
 
 
-_INPUTS = ("source", "target")
-
-
 def _is_plain(call: Call) -> bool:
     """Known to treat each row alone, in float32, and to add no loss."""
     layers = nested_layers(call.operation) if isinstance(call.operation, keras.Layer) else ()
@@ -212,14 +250,3 @@ def _is_plain(call: Call) -> bool:
         layer.dtype_policy.name == "float32" and layer.activity_regularizer is None
         for layer in layers
     )
-
-
-def _single_output(outputs: Any) -> keras.KerasTensor:
-    flat = tree.flatten(outputs)
-    shapes = [getattr(tensor, "shape", tensor) for tensor in flat]
-    symbolic = len(flat) == 1 and isinstance(flat[0], keras.KerasTensor)
-    if not symbolic or len(shapes[0]) != 3 or shapes[0][-1] is None:
-        raise InputError(
-            f"The output must be one tensor of logits [batch, time, vocabulary]. Received: {shapes}"
-        )
-    return flat[0]

@@ -107,6 +107,15 @@ class Wrapper(keras.Layer):
         return self.block(inputs)
 
 
+class ClosedWrapper(Wrapper):
+    """Symbolic tensors have no values, so its inside cannot be traced."""
+
+    def call(self, inputs):
+        if isinstance(inputs, keras.KerasTensor):
+            raise TypeError("only real tensors")
+        return self.block(inputs)
+
+
 class Unmasking(keras.Layer):
     def call(self, inputs):
         return inputs * 2

@@ -31,6 +31,7 @@ CACHEABLE = {
     "reused block, adapter": graphs.reused_block_and_adapter,
     "bare attention, GRU encoder": graphs.bare_attention_over_recurrent_encoder,
     "convolutional encoder": graphs.convolutional_encoder,
+    "block in a wrapper": around(decode=lambda x: graphs.Wrapper()(x)),
     "a user's protocol": around(decode=lambda x: graphs.CachedRunningSum()(x)),
 }
 
@@ -39,7 +40,7 @@ UNCACHEABLE = {
     "far convolution": lambda x: keras.layers.Conv1D(
         16, 2, padding="causal", dilation_rate=5, name="culprit"
     )(x * 1),
-    "block in a wrapper": lambda x: graphs.Wrapper(name="culprit")(x),
+    "block in a closed wrapper": lambda x: graphs.ClosedWrapper(name="culprit")(x),
     "no protocol": lambda x: graphs.RunningSum(name="culprit")(x),
     "wrong protocol": lambda x: graphs.WronglyCachedRunningSum(name="culprit")(x),
 }

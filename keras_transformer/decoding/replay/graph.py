@@ -3,8 +3,10 @@
 Keras has no public view of its graph, so this file, alone, reads its private nodes.
 """
 
+import contextlib
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator
+import threading
+from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any
 
 import keras
@@ -15,6 +17,8 @@ from keras_transformer.errors import InputError
 
 Values = dict[int, Tensor]  # By `id` of the symbolic tensor that each stands for.
 
+_nodes_lock = threading.RLock()
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Call:
@@ -24,6 +28,7 @@ class Call:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     outputs: list[keras.KerasTensor]
+    why_closed: str | None = None  # Of a layer whose inside was wanted, but could not be traced.
 
     @property
     def name(self) -> str:
@@ -31,8 +36,7 @@ class Call:
 
     @property
     def inputs(self) -> list[keras.KerasTensor]:
-        flat = tree.flatten((self.args, self.kwargs))
-        return [item for item in flat if isinstance(item, keras.KerasTensor)]
+        return symbolic_in((self.args, self.kwargs))
 
     def bind(self, values: Values) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The arguments, with each tensor that `values` holds filled in."""
@@ -56,11 +60,12 @@ class Graph:
     `inputs` holds the target under "target", and the main source, if any, under "source".
     """
 
-    def __init__(self, inputs: dict[str, keras.KerasTensor], logits: keras.KerasTensor) -> None:
+    def __init__(
+        self, inputs: dict[str, keras.KerasTensor], calls: list[Call], logits: keras.KerasTensor
+    ) -> None:
+        self.inputs, self.calls, self.logits = inputs, calls, logits
         self.source_inputs = dict(inputs)
         self.target = self.source_inputs.pop("target")
-        self.logits = logits
-        calls = list(calls_behind(logits, inputs.values()))
         self.target_calls = calls_after(self.target, calls)
         self.source_calls = [call for call in calls if call not in self.target_calls]
 
@@ -99,29 +104,11 @@ def named_inputs(inputs: Any) -> dict[str, keras.KerasTensor]:
     return named
 
 
-def producer(tensor: keras.KerasTensor) -> Call:
-    """The call that made a symbolic tensor."""
-    operation, index, _ = tensor._keras_history
-    node = operation._inbound_nodes[index]
-    return Call(operation, node.arguments.args, node.arguments.kwargs, node.outputs)
+def symbolic_in(nest: Any) -> list[keras.KerasTensor]:
+    return [item for item in tree.flatten(nest) if isinstance(item, keras.KerasTensor)]
 
 
-def calls_behind(output: keras.KerasTensor, inputs: Iterable[keras.KerasTensor]) -> Iterator[Call]:
-    """The calls that make `output` out of `inputs`, each after those that it needs."""
-    made, wanted = set(map(id, inputs)), [output]
-    while wanted:
-        if id(wanted[-1]) in made:
-            wanted.pop()
-            continue
-        call = producer(wanted[-1])
-        if missing := [tensor for tensor in call.inputs if id(tensor) not in made]:
-            wanted += reversed(missing)
-        else:
-            made.update(map(id, call.outputs))
-            yield call
-
-
-def calls_after(tensor: keras.KerasTensor, calls: list[Call]) -> list[Call]:
+def calls_after(tensor: keras.KerasTensor | None, calls: list[Call]) -> list[Call]:
     """Those of `calls` that depend on `tensor`."""
     reached, found = {id(tensor)}, []
     for call in calls:
@@ -129,3 +116,48 @@ def calls_after(tensor: keras.KerasTensor, calls: list[Call]) -> list[Call]:
             reached.update(map(id, call.outputs))
             found.append(call)
     return found
+
+
+def calls_behind(output: keras.KerasTensor, given: Container[int]) -> Iterator[Call]:
+    """The calls that make `output` from the tensors with the `given` ids, in running order."""
+    made, wanted = set[int](), [output]
+
+    def is_missing(tensor: keras.KerasTensor) -> bool:
+        return id(tensor) not in made and id(tensor) not in given
+
+    while wanted:
+        if not is_missing(wanted[-1]):
+            wanted.pop()
+            continue
+        call = producer(wanted[-1])
+        if not call.inputs:
+            raise InputError(f"The output needs '{call.name}', which is not among the inputs.")
+        if missing := list(filter(is_missing, call.inputs)):
+            wanted += reversed(missing)
+        else:
+            made.update(map(id, call.outputs))
+            yield call
+
+
+def producer(tensor: keras.KerasTensor) -> Call:
+    """The call that made a symbolic tensor."""
+    operation, index, _ = tensor._keras_history
+    node = operation._inbound_nodes[index]
+    return Call(operation, node.arguments.args, node.arguments.kwargs, node.outputs)
+
+
+def symbolic_mask(tensor: Any) -> keras.KerasTensor | None:
+    return getattr(tensor, "_keras_mask", None)
+
+
+@contextlib.contextmanager
+def leaving_no_nodes(operations: list[keras.Operation]) -> Iterator[None]:
+    """Symbolic calls made in this scope are forgotten at its end, so the model stays as it was."""
+    with _nodes_lock:
+        lists = [nodes for x in operations for nodes in (x._inbound_nodes, x._outbound_nodes)]
+        lengths = list(map(len, lists))
+        try:
+            yield
+        finally:
+            for nodes, length in zip(lists, lengths, strict=True):
+                del nodes[length:]

@@ -32,6 +32,18 @@ def position_limit(calls: list[Call]) -> int | None:
     return min(filter(None, (getattr(layer, "max_length", None) for layer in layers)), default=None)
 
 
+def lengthened(sequence: Tensor, length: int, value: Any, exactly: bool = False) -> Tensor:
+    """`sequence` padded to at least `length` positions. `exactly` says that it has no more."""
+    batch, time, *rest = ops.shape(sequence)
+    wanted = max(time, length) if isinstance(time, int) else ops.maximum(time, length)
+    padded = ops.pad(
+        sequence,
+        [[0, 0], [0, wanted - time], *([0, 0] for _ in rest)],
+        constant_values=np.asarray(value).astype(keras.backend.standardize_dtype(sequence.dtype)),
+    )
+    return ops.reshape(padded, (batch, length if exactly else wanted, *rest))
+
+
 def named(source: Any) -> dict[str, Any]:
     return source if isinstance(source, dict) else {"source": source}
 
@@ -57,10 +69,17 @@ def pad_rows(rows: Any, value: float, dtype: str) -> np.ndarray:
 
 
 class SourceInputs:
-    """Describes a graph's source inputs. A decoder-only graph has none."""
+    """Describes a graph's source inputs. A decoder-only graph has none.
+
+    Attributes:
+        inputs: By name; the main one is always "source".
+        min_length: A shorter source is padded to this, as for a wide convolution.
+        max_length: The most positions that a source may have, if there is a limit.
+    """
 
     def __init__(self, graph: Graph, default_pad_id: int) -> None:
         self.inputs = graph.source_inputs
+        self.min_length = 1
         self.max_length = position_limit(graph.source_calls)
         main = self.inputs.get("source")
         self.embedding = first_embedding(calls_after(main, graph.source_calls))
@@ -79,13 +98,20 @@ class SourceInputs:
         return next((x.mask_value for x in layers if isinstance(x, keras.layers.Masking)), 0.0)
 
     @property
+    def declared_length(self) -> int | None:
+        """The fixed length of a source of ids. Most graphs take other lengths all the same."""
+        return self.inputs["source"].shape[1] if self.takes_ids else None
+
+    @property
     def timed(self) -> list[str]:
-        """The inputs whose length is free."""
-        return [name for name, x in self.inputs.items() if x.shape[1:2] == (None,)]
+        """The inputs whose length may vary."""
+        lengths = ((None,), (self.declared_length,))
+        return [name for name, x in self.inputs.items() if x.shape[1:2] in lengths]
 
     def arrays(self, source: Any) -> Arrays:
         """The user's argument as one checked array per input."""
-        given = named(source)
+        alias = {self.inputs["source"].name: "source"} if self.inputs else {}
+        given = {alias.get(name, name): value for name, value in named(source).items()}
         if set(given) != set(self.inputs):
             raise InputError(
                 f"The model's source is a dict of {sorted(self.inputs)}. Received: {sorted(given)}"
@@ -111,8 +137,10 @@ class SourceInputs:
         if self.takes_ids and self.embedding is not None:
             check_ids(array, table_size(self.embedding), f"layer '{self.embedding.name}'")
         if self.max_length and self.takes_ids and array.shape[1] > self.max_length:
+            fixed = self.max_length == self.declared_length
+            limit = "input's fixed length" if fixed else "learned position table"
             raise InputError(
-                f"A source of length {array.shape[1]} is longer than the learned position table "
+                f"A source of length {array.shape[1]} is longer than the {limit} "
                 f"(max_length={self.max_length})."
             )
 
@@ -138,16 +166,23 @@ class SourceInputs:
             real = ops.any(real, axis=-1)
         return ops.sum(ops.cast(real, "int32"), axis=1)
 
-    def with_declared_shapes(self, source: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Tracing forgets the length; features of a fixed size may need it to be known."""
+    def cut(self, arrays: Arrays, length: int) -> Arrays:
+        """The first `length` positions of `arrays`."""
+        return {**arrays, **{name: arrays[name][:, :length] for name in self.timed}}
 
-        def restore(name: str) -> Tensor:
-            shape = self.inputs[name].shape[1:]
-            if None in shape or (name == "source" and self.takes_ids):
-                return source[name]
-            return ops.reshape(source[name], (-1, *shape))
+    def fitted(self, source: dict[str, Tensor]) -> dict[str, Tensor]:
+        """The source as the graph needs it: long enough, and with the sizes that tracing forgot."""
 
-        return {name: restore(name) for name in source}
+        def fit(name: str) -> Tensor:
+            tensor, shape = source[name], self.inputs[name].shape[1:]
+            if name not in self.timed:
+                return tensor if None in shape else ops.reshape(tensor, (-1, *shape))
+            if self.min_length == 1:
+                return tensor
+            exactly = self.min_length == self.max_length
+            return lengthened(tensor, self.min_length, self._padding(name), exactly)
+
+        return {name: fit(name) for name in source}
 
     def sample(self, batch_size: int, length: int, rng: np.random.Generator) -> Arrays:
         """Random input without padding, to try the graph on."""
@@ -162,9 +197,6 @@ class SourceInputs:
             )
 
         return {name: draw(name, spec).astype(spec.dtype) for name, spec in self.inputs.items()}
-
-
-Source = SourceInputs
 
 
 def _fits(shape: tuple[int, ...], expected: tuple[int | None, ...]) -> bool:

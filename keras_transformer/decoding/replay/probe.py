@@ -12,12 +12,16 @@ from keras_transformer.backend.tensors import Tensor, is_float, nested_layers
 from keras_transformer.decoding.replay.graph import Call, Graph, Values
 from keras_transformer.decoding.replay.inputs import Arrays, SourceInputs, position_limit
 from keras_transformer.decoding.replay.step import CachedStep
+from keras_transformer.errors import InputError, cause
 from keras_transformer.layers.embedding import TokenEmbedding
 from keras_transformer.layers.masks import mask_of
 from keras_transformer.layers.protocol import Decoding, NotCacheable
 
-_SENTENCES, _WIDTH, _TARGET_LENGTH, _EXTRA_PADDING = 2, 2, 4, 3
-_SOURCE_LENGTHS = (6, 48, 384)
+_SENTENCES, _WIDTH, _TARGET_LENGTH = 2, 2, 4
+# Real positions and padding. A wide convolution needs a long source; much padding, and an odd
+# amount of it, shows through any stride; a graph that stacks frames needs a multiple.
+_SOURCE_LENGTHS = ((6, 7), (48, 49), (384, 385), (384, 384))
+_LEAST_PADDING = 3
 
 # Keras's layers that are known to treat each position alone.
 _PER_POSITION = (
@@ -43,40 +47,75 @@ def keeps_its_mask(graph: Graph, source: SourceInputs) -> bool:
         return False
     layers = [call.operation for call in graph.source_calls]
     passed_on = all(getattr(layer, "supports_masking", True) for layer in layers)
-    return passed_on and all(map(is_known, graph.source_calls + graph.target_calls))
+    return passed_on and all(map(is_known, graph.calls))
 
 
 class Probe:
-    """One full pass over random input, to which other ways of computing it are compared."""
+    """One full pass over random, padded input, to which other ways of computing it are compared."""
 
     def __init__(self, graph: Graph, source: SourceInputs, pad_id: int) -> None:
         rng = np.random.default_rng(0)
         self._graph, self._source = graph, source
-        self._extra = min(_EXTRA_PADDING, (source.max_length or 2**31) - 1)
         length = min(_TARGET_LENGTH, position_limit(graph.target_calls) or _TARGET_LENGTH)
         real_ids = np.delete(np.arange(graph.vocab_size, dtype="int32"), pad_id)
-        self._target = rng.choice(real_ids, (_SENTENCES * _WIDTH, length))
-        self.sample, self._full = self._shortest_working_sample(rng)
+        self._target = rng.choice(real_ids, (_SENTENCES * _WIDTH, graph.target.shape[1] or length))
         dtypes = {x.dtype for call in graph.target_calls for x in call.outputs}
         self._tolerance = 1e-1 if dtypes & {"float16", "bfloat16"} else 3e-3
-
-    def _shortest_working_sample(self, rng: np.random.Generator) -> tuple[Arrays, Values]:
-        """A wide or strided convolution cannot take a short source."""
-
-        def attempt(length: int) -> tuple[Arrays, Values]:
-            room = (self._source.max_length or 2**31) - self._extra
-            sample = self._source.sample(_SENTENCES, min(length, room), rng)
-            return sample, self._full_pass(sample)
-
-        for length in _SOURCE_LENGTHS[:-1]:
+        for lengths in _SOURCE_LENGTHS[:-1]:
             with contextlib.suppress(Exception):
-                return attempt(length)
-        return attempt(_SOURCE_LENGTHS[-1])
+                if self._try_source(*lengths, rng):
+                    return
+        self._try_source(*_SOURCE_LENGTHS[-1], rng)
 
-    def _full_pass(self, sample: Arrays) -> Values:
+    def _try_source(self, length: int, padding: int, rng: np.random.Generator) -> bool:
+        """Makes the full pass, and says whether the source was long enough to show a fault."""
+        source = self._source
+        if declared := source.declared_length:
+            length = max(declared // 2, 1)
+            padding = declared - length
+        elif source.max_length:
+            length = max(min(length, source.max_length - _LEAST_PADDING), 1)
+            padding = min(padding, source.max_length - length)
+        self.sample = source.sample(_SENTENCES, length, rng)
+        self._unpadded = source.cut(self.sample, length)
+        self._padded = source.padded(self._unpadded, padding)
+        self._full = self._full_pass(self._padded)
+        if declared or "source" not in source.timed:
+            return True
+        encoded = self._encode(self._unpadded)
+        outputs = [x for call in self._graph.source_calls for x in call.outputs]
+        return all(encoded[id(x)].shape[1] > 1 for x in outputs if x.shape[1:2] == (None,))
+
+    def _encode(self, sample: Arrays, graph: Graph | None = None) -> Values:
         tiled = {name: np.repeat(array, _WIDTH, axis=0) for name, array in sample.items()}
-        encoded = self._graph.encode(tree.map_structure(ops.convert_to_tensor, tiled))
-        return self._graph.decode(encoded, ops.convert_to_tensor(self._target))
+        encoded = (graph or self._graph).encode(tree.map_structure(ops.convert_to_tensor, tiled))
+        if any(0 in tuple(tensor.shape) for tensor in encoded.values()):
+            raise InputError("The encoder leaves no position of its source.")
+        return encoded
+
+    def _full_pass(self, sample: Arrays, graph: Graph | None = None, target: Any = None) -> Values:
+        target = ops.convert_to_tensor(self._target if target is None else target)
+        return (graph or self._graph).decode(self._encode(sample, graph), target)
+
+    def agrees_with(self, other: Graph) -> bool:
+        """Whether another graph with the same inputs gives the same output."""
+        output = self._full_pass(self._padded, other)[id(other.logits)]
+        return not self._differ(output, self._full[id(self._graph.logits)])
+
+    def least_source_length(self) -> int:
+        """The shortest source that the encoder takes."""
+        longest = self._padded["source"].shape[1] if "source" in self._source.timed else 1
+        for length in range(1, longest):
+            with contextlib.suppress(Exception):
+                self._encode(self._source.cut(self._padded, length))
+                return length
+        return longest
+
+    def takes_a_longer_target(self) -> bool:
+        with contextlib.suppress(Exception):
+            self._full_pass(self._padded, target=np.tile(self._target, 2))
+            return True
+        return False
 
     def gives_probabilities(self) -> bool:
         """Whether the output at every position is at least 0 and sums to 1."""
@@ -98,26 +137,29 @@ class Probe:
 
     def _compare_steps(self) -> str | None:
         length = self._target.shape[1]
-        source = tree.map_structure(ops.convert_to_tensor, self.sample)
+        source = tree.map_structure(ops.convert_to_tensor, self._padded)
         step = CachedStep(self._graph, source, Decoding(_SENTENCES, _WIDTH, length))
         cache = step.empty_cache
-        for index in range(length):
+        for index in range(min(length, _TARGET_LENGTH)):
             tokens = ops.convert_to_tensor(self._target[:, index])
             values, cache = step.values(tokens, ops.convert_to_tensor(index, "int32"), cache)
             for call, tensor in self._sequences(self._graph.target_calls, self._target.shape):
                 if self._differ(self._full[id(tensor)][:, index : index + 1], values[id(tensor)]):
-                    return f"layer '{call.name}' gives another result position by position"
+                    return _changed_by_steps(call)
         return None
 
     def why_padding_matters(self) -> str | None:
         """None if more padding on the source leaves the logits as they are."""
         if "source" not in self._source.timed:
             return None
-        padded = self._full_pass(self._source.padded(self.sample, self._extra))
+        try:
+            unpadded = self._full_pass(self._unpadded)
+        except Exception as error:  # As a layer does that needs the declared length.
+            return f"the graph fails on a shorter source ({cause(error):.200})"
         logits = id(self._graph.logits)
-        if not self._differ(self._full[logits], padded[logits]):
+        if not self._differ(unpadded[logits], self._full[logits]):
             return None
-        return self._lost_mask() or self._first_change(padded)
+        return self._lost_mask() or self._first_change(unpadded)
 
     def _lost_mask(self) -> str | None:
         """Names the first layer that takes a masked sequence and returns an unmasked one."""
@@ -133,11 +175,10 @@ class Probe:
         sequences = [x for x in tensors if len(x.shape) == 3 and is_float(x)]
         return [mask_of(self._full[id(x)]) is not None for x in sequences]
 
-    def _first_change(self, padded: Values) -> str:
-        calls = self._graph.source_calls + self._graph.target_calls
-        for call, tensor in self._sequences(calls, (len(self._target),)):
-            plain = self._full[id(tensor)]
-            if self._differ(plain, padded[id(tensor)][tuple(map(slice, plain.shape))]):
+    def _first_change(self, unpadded: Values) -> str:
+        for call, tensor in self._sequences(self._graph.calls, (len(self._target),)):
+            plain = unpadded[id(tensor)]
+            if self._differ(plain, self._full[id(tensor)][tuple(map(slice, plain.shape))]):
                 return f"layer '{call.name}' ignores the padding mask"
         return "a layer ignores the padding mask"
 
@@ -155,6 +196,13 @@ class Probe:
         # Logits may hold huge values that ban tokens, which must not set the scale.
         scale = np.abs(first[np.abs(first) < 1e6]).max(initial=0.0)
         return not np.allclose(first, second, rtol=self._tolerance, atol=self._tolerance * scale)
+
+
+def _changed_by_steps(call: Call) -> str:
+    reason = f"layer '{call.name}' gives another result position by position"
+    if call.why_closed:
+        reason += f", and its `call` fails on symbolic tensors ({call.why_closed:.200})"
+    return reason
 
 
 def _numpy(tensor: Tensor) -> np.ndarray:

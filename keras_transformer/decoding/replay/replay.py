@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import keras
 import numpy as np
-from keras import ops
+from keras import ops, tree
 
 from keras_transformer.backend import loops
 from keras_transformer.backend.tensors import Tensor, concrete_values
@@ -17,9 +17,11 @@ from keras_transformer.decoding.replay.inputs import (
     Arrays,
     SourceInputs,
     first_embedding,
+    lengthened,
     position_limit,
     table_size,
 )
+from keras_transformer.decoding.replay.nested import is_container, opened
 from keras_transformer.decoding.replay.probe import Probe, keeps_its_mask
 from keras_transformer.decoding.replay.step import CachedStep, UncachedStep, logits_in
 from keras_transformer.errors import DecodingWarning
@@ -39,18 +41,45 @@ class Verdict(NamedTuple):
 
 
 class Replay:
-    """Runs one model in parts. It is a plain object, so Keras neither tracks nor saves it."""
+    """Runs one model in parts. It is a plain object, so Keras neither tracks nor saves it.
 
-    def __init__(self, model: keras.Model, graph: Graph, ids: SpecialIds) -> None:
-        self.model, self.graph, self.ids = model, graph, ids
-        self.logits_index = 0  # Of the logits among the model's outputs.
-        self.source = SourceInputs(graph, ids.pad_id)
-        self.max_target_length = position_limit(graph.target_calls)
-        self.sample: Arrays = {}  # A source that the graph is known to take, once it was tried.
-        self._known = keeps_its_mask(graph, self.source)
+    Attributes:
+        outline: The graph as Keras holds it, in which a nested model is one call.
+        graph: The graph that is run: the outline, opened if that gives the same output.
+        logits_index: The place of the logits among the model's outputs.
+        sample: A source that the graph is known to take, once it was tried.
+    """
+
+    def __init__(
+        self, model: keras.Model, outline: Graph, ids: SpecialIds, logits_index: int = 0
+    ) -> None:
+        self.model, self.outline, self.ids, self.logits_index = model, outline, ids, logits_index
+        self.graph = opened(outline)
+        self.source = SourceInputs(self.graph, ids.pad_id)
+        self.max_target_length = position_limit(self.graph.target_calls)
+        self.sample: Arrays = {}
+        self._nested = any(is_container(call.operation) for call in outline.calls)
+        self._known = keeps_its_mask(self.graph, self.source)
+        self._fixed_target = False
         self._verdict: Verdict | None = None
         self._tried_with: Any = None  # The fingerprint of the weights behind `_verdict`.
         self._warned: set[str] = set()
+        if self.declares_lengths and not self._known:
+            with contextlib.suppress(Exception), _at_once():  # Search would report the failure.
+                self._keep_to_declared_lengths()
+
+    @property
+    def declares_lengths(self) -> bool:
+        """Whether an input of ids has a fixed length."""
+        return bool(self.source.declared_length or self.graph.target.shape[1])
+
+    def _keep_to_declared_lengths(self) -> None:
+        """Only where the graph needs them: other lengths are less work."""
+        probe, source, target_length = self._probe(), self.source, self.graph.target.shape[1]
+        if source.declared_length and probe.why_padding_matters():
+            source.min_length = source.max_length = source.declared_length
+        if target_length and not probe.takes_a_longer_target():
+            self._fixed_target, self.max_target_length = True, target_length
 
     @property
     def decoder_only(self) -> bool:
@@ -91,6 +120,10 @@ class Replay:
         probe = self._probe()
         slow, padding = probe.why_not_cacheable(), probe.why_padding_matters()
         self.sample = probe.sample
+        if self.source.min_length == self.source.max_length:  # Every source is padded alike.
+            padding = None
+        elif not self._known:
+            self.source.min_length = probe.least_source_length()
         if slow:
             self._warn(f"Decoding without a cache, which is correct but slow: {slow}.")
         if padding:
@@ -100,11 +133,35 @@ class Replay:
         return Verdict(cacheable=not slow, ignores_padding=not padding)
 
     def _probe(self) -> Probe:
+        """Also decides whether the opened graph may stand for the model."""
+        if self._nested:
+            with contextlib.suppress(Exception):
+                graph = opened(self.outline) if self.graph is self.outline else self._up_to_date()
+                probe = Probe(graph, self.source, self.ids.pad_id)
+                if probe.agrees_with(self.outline):
+                    self.graph = graph
+                    return probe
+            self.graph, self._known = self.outline, False
         return Probe(self.graph, self.source, self.ids.pad_id)
+
+    def _up_to_date(self) -> Graph:
+        """A user's `call` may compute on weights, and the opened graph then holds the results."""
+        calls = self.graph.calls if self._nested and self.graph is not self.outline else []
+        if not any(map(_is_value, tree.flatten([(call.args, call.kwargs) for call in calls]))):
+            return self.graph
+        graph = opened(self.outline)
+        if len(graph.calls) != len(calls):
+            raise RuntimeError("A layer's `call` makes other calls than when the model was tried.")
+        return graph
+
+    def agrees_with(self, other: "Replay") -> bool:
+        """Whether another model with the same inputs gives the same output on random input."""
+        with _at_once():
+            return Probe(self.outline, self.source, self.ids.pad_id).agrees_with(other.outline)
 
     def warn_of_a_lost_mask(self) -> None:
         """For `fit`, which would otherwise spend hours on a model that reads its padding."""
-        if self._known:
+        if self._known and not self._nested:
             return
         padding = None
         # A graph that cannot take random input may still train on its own.
@@ -118,16 +175,15 @@ class Replay:
             self._warned.add(message)
             warnings.warn(message, DecodingWarning, stacklevel=2)
 
-    def check_arrays(self, inputs: Any, labels: Any, ignored_label: int | None) -> None:
+    def check_arrays(self, inputs: dict[str, Any], labels: Any, ignored_label: int | None) -> None:
         """Compiled code cannot see ids out of range, and on JAX it would read them as NaN."""
-        named = inputs if isinstance(inputs, dict) else {}
         sides = {"target": self.graph.target_calls}
         if self.source.takes_ids:
             sides["source"] = self.graph.source_calls
         for name, calls in sides.items():
             embedding = first_embedding(calls)
-            if embedding is not None and isinstance(named.get(name), np.ndarray):
-                check_ids(named[name], table_size(embedding), f"layer '{embedding.name}'")
+            if embedding is not None and isinstance(inputs.get(name), np.ndarray):
+                check_ids(inputs[name], table_size(embedding), f"layer '{embedding.name}'")
         if isinstance(labels, np.ndarray):
             check_ids(labels[labels != ignored_label], self.graph.vocab_size, "the labels")
 
@@ -135,19 +191,44 @@ class Replay:
         """Encodes the source, and gives the step that search runs on."""
         if not self.verdict.cacheable:
             return UncachedStep(self._full_pass, source, decoding, self.ids.pad_id)
-        source = self.source.with_declared_shapes(source)
-        return CachedStep(self.graph, source, decoding, self.gives_probabilities)
+        graph, take_log = self._up_to_date(), self.gives_probabilities
+        return CachedStep(graph, self.source.fitted(source), decoding, take_log)
 
     def logits(self, source: dict[str, Tensor], labels: Tensor) -> Tensor:
         """`[batch, time, vocab]`: the logits for each of `labels`, given those before it."""
         target = ops.pad(labels, [[0, 0], [1, 0]], constant_values=self.ids.start_id)[:, :-1]
+        _ = self.verdict  # The trial settles which graph is run, and how short a source may be.
         return self._full_pass(source)(target)
 
     def _full_pass(self, source: dict[str, Tensor]) -> Callable[[Tensor], Tensor]:
         """Encodes the source, and gives a function from a whole target to its logits."""
-        graph, take_log = self.graph, self.gives_probabilities
-        encoded = graph.encode(self.source.with_declared_shapes(source))
-        return lambda target: logits_in(graph.decode(encoded, target), graph, take_log)
+        graph, take_log = self._up_to_date(), self.gives_probabilities
+        encoded = graph.encode(self.source.fitted(source))
+
+        def decode(target: Tensor) -> Tensor:
+            if not self._fixed_target:
+                return logits_in(graph.decode(encoded, target), graph, take_log)
+            length = graph.target.shape[1]  # A history of a fixed size may have more room.
+            whole = lengthened(target[:, :length], length, self.ids.pad_id, exactly=True)
+            logits = logits_in(graph.decode(encoded, whole), graph, take_log)
+            return logits[:, : ops.shape(target)[1]]
+
+        return decode
+
+    def with_declared_lengths(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
+        """A batch of any lengths, padded for nested models, which insist on their inputs' own."""
+        batch, source = dict(batch), self.source
+        if length := source.declared_length:
+            exactly = source.min_length == length
+            batch["source"] = lengthened(batch["source"], length, source.pad_value, exactly)
+        if length := self.graph.target.shape[1]:
+            pad_id = self.ids.pad_id
+            batch["target"] = lengthened(batch["target"], length, pad_id, self._fixed_target)
+        return batch
+
+
+def _is_value(argument: Any) -> bool:
+    return not isinstance(argument, keras.KerasTensor) and ops.is_tensor(argument)
 
 
 @contextlib.contextmanager
