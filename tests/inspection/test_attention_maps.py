@@ -6,13 +6,11 @@ import pytest
 from keras import ops
 
 import keras_transformer as kt
+from tests.decoding.graphs import ClosedWrapper
+from tests.support import id_inputs
 
 SOURCE, TARGET = [5, 6, 7, 8, 9, 10, 3], [11, 4, 5, 3]
 SHIFTED = [2, 11, 4, 5]
-
-
-def id_inputs():
-    return [keras.Input((None,), dtype="int32", name=name) for name in ("source", "target")]
 
 
 def values(model, tensors, *rows):
@@ -113,16 +111,18 @@ def test_a_decoder_only_model_shows_its_prompt_and_its_continuation():
         maps.alignments()
 
 
-def test_attention_inside_a_wrapper_is_reported():
+def test_nested_attention_shows_unless_its_wrapper_cannot_be_opened():
     source, target = id_inputs()
     embed = kt.PositionalEmbedding(12, 16)
     stack = keras.Sequential([kt.PositionalEmbedding(12, 16), kt.EncoderBlock(2, 16)], name="stack")
     memory = stack(source)
-    logits = embed(kt.DecoderBlock(2, 16)(embed(target), memory), reverse=True)
-    model = kt.Seq2Seq([source, target], logits)
-    with pytest.warns(UserWarning, match="inside 'stack' is left out"):
+    hidden = kt.DecoderBlock(2, 16)(embed(target), memory)
+    model = kt.Seq2Seq([source, target], embed(ClosedWrapper(name="closed")(hidden), reverse=True))
+    with pytest.warns(UserWarning, match="inside 'closed' is left out"):
         maps = kt.attention_maps(model, SOURCE, TARGET)
-    assert (len(maps.encoder), len(maps.cross)) == (0, 1)
+    x = ops.convert_to_numpy(stack.layers[0](np.array([SOURCE])))[0]
+    assert_maps(maps.encoder, [numpy_weights(stack.layers[1].self_attention, x, x)])
+    assert (len(maps.decoder), len(maps.cross)) == (1, 1)
     with pytest.raises(kt.InputError, match="no tokenizer"):
         kt.attention_maps(model, "A dog.")
 

@@ -7,8 +7,6 @@ import numpy as np
 import pytest
 
 import keras_transformer as kt
-from keras_transformer.layers.positions import PositionBias
-from keras_transformer.layers.subsampling import Subsampling
 from tests.support import VOCAB, WIDTH, assert_close, numpy, padded_ids, perturbed
 
 # Class: its arguments, all off their defaults, and what it takes.
@@ -21,7 +19,7 @@ CASES = {
     ),
     kt.PositionEncoding: ({"kind": "learned", "max_length": 12}, "one"),
     kt.RMSNormalization: ({"epsilon": 1e-3}, "one"),
-    Subsampling: ({"stride": 3, "filters": 5, "kernel_size": 4, "activation": "gelu"}, "one"),
+    kt.Subsampling: ({"stride": 3, "filters": 5, "kernel_size": 4, "activation": "gelu"}, "one"),
     kt.LogitBias: ({}, "one"),
     kt.FeedForward: (
         {"ff_dim": 8, "activation": "swiglu", "dropout": 0.1, "use_bias": False},
@@ -70,7 +68,7 @@ def around(kind, **extra):
 def test_every_public_layer_is_covered():
     public = {getattr(kt, name) for name in kt.__all__}
     layers = {x for x in public if inspect.isclass(x) and issubclass(x, keras.Layer)}
-    layers.discard(PositionBias)  # A base class, covered by its subclasses.
+    layers.discard(kt.PositionBias)  # A base class, covered by its subclasses.
     assert {x for x in layers if not issubclass(x, keras.Model | kt.BaseTokenizer)} == set(CASES)
 
 

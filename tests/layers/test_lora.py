@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 import keras_transformer as kt
-from keras_transformer.layers.lora import LoRA, merged_lora
+from keras_transformer.layers.lora import merged_lora
 from tests import reference, support
 from tests.support import (
     assert_close,
@@ -23,7 +23,7 @@ INPUTS = teacher_forcing(SOURCE, LABELS)
 
 
 @keras.saving.register_keras_serializable("tests")
-class Tagger(LoRA, keras.Model):
+class Tagger(kt.LoRA, keras.Model):
     """Subclassed, so no config holds its layers."""
 
     def __init__(self, depth=1, key_dim=None, **kwargs):

@@ -4,7 +4,6 @@ import pytest
 from keras import ops
 
 import keras_transformer as kt
-from keras_transformer.layers.positions import PositionBias
 from tests import reference
 from tests.support import VOCAB, assert_close, floats, numpy, padded_ids, perturbed
 
@@ -85,7 +84,7 @@ def test_relative_bias_looks_up_t5s_buckets(settings):
 
 
 @keras.saving.register_keras_serializable("tests")
-class Window(PositionBias):
+class Window(kt.PositionBias):
     def __init__(self, num_heads, size=8, **kwargs):
         super().__init__(num_heads, **kwargs)
         self.size = size

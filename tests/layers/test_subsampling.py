@@ -3,7 +3,6 @@ import numpy as np
 import pytest
 
 import keras_transformer as kt
-from keras_transformer.layers.subsampling import Subsampling
 from tests import support
 from tests.support import assert_close, floats, numpy, perturbed
 
@@ -30,7 +29,7 @@ def by_hand(layer, row):
     "options", [{}, {"kernel_size": 4, "filters": 3}, {"kind": "average"}, {"kind": "max"}], ids=str
 )
 def test_each_row_gives_what_it_would_alone_whatever_the_padding_holds(stride, options):
-    layer, frames = Subsampling(stride, **options), np.where(REAL[:, :, None], FRAMES, np.nan)
+    layer, frames = kt.Subsampling(stride, **options), np.where(REAL[:, :, None], FRAMES, np.nan)
     layer.build(FRAMES.shape)
     outputs = numpy(perturbed(layer)(frames, mask=REAL))
     mask = numpy(layer.compute_mask(frames, REAL))
@@ -44,7 +43,7 @@ def test_each_row_gives_what_it_would_alone_whatever_the_padding_holds(stride, o
 
 
 def test_a_masked_frame_in_the_middle_does_not_hide_its_neighbour():
-    layer, real = Subsampling(2, "average"), np.array([[0, 1, 0, 0, 1]], bool)
+    layer, real = kt.Subsampling(2, "average"), np.array([[0, 1, 0, 0, 1]], bool)
     assert numpy(layer.compute_mask(None, real)).tolist() == [[1, 0, 1]]
     assert_close(layer(FRAMES[:1, :5], mask=real)[0, 0], FRAMES[0, 1])
 
@@ -52,8 +51,8 @@ def test_a_masked_frame_in_the_middle_does_not_hide_its_neighbour():
 @pytest.mark.filterwarnings("error::keras_transformer.DecodingWarning")
 def test_a_speech_model_searches_alike_alone_and_in_a_batch():
     source, target = keras.Input((None, 4), name="source"), support.id_inputs()[1]
-    x = Subsampling(2, filters=8, activation="gelu")(keras.layers.Masking()(source))
-    memory = kt.EncoderBlock(2, 8)(kt.PositionEncoding()(Subsampling(2, "max")(x)))
+    x = kt.Subsampling(2, filters=8, activation="gelu")(keras.layers.Masking()(source))
+    memory = kt.EncoderBlock(2, 8)(kt.PositionEncoding()(kt.Subsampling(2, "max")(x)))
     embed = kt.PositionalEmbedding(support.VOCAB, 8)
     logits = embed(kt.DecoderBlock(2, 8)(embed(target), memory), reverse=True)
     model = perturbed(kt.Seq2Seq([source, target], logits))
@@ -65,11 +64,11 @@ def test_a_speech_model_searches_alike_alone_and_in_a_batch():
 @pytest.mark.parametrize(
     ("mistake", "words"),
     [
-        (lambda: Subsampling(0), "`stride`.*Received: 0"),
-        (lambda: Subsampling(2, "mean"), "Received: 'mean'"),
-        (lambda: Subsampling(2, "max", filters=8), "need kind='conv'"),
-        (lambda: Subsampling(activation="swiglu"), "gated"),
-        (lambda: Subsampling()(FRAMES[0]), r"Received shape: \(7, 4\)"),
+        (lambda: kt.Subsampling(0), "`stride`.*Received: 0"),
+        (lambda: kt.Subsampling(2, "mean"), "Received: 'mean'"),
+        (lambda: kt.Subsampling(2, "max", filters=8), "need kind='conv'"),
+        (lambda: kt.Subsampling(activation="swiglu"), "gated"),
+        (lambda: kt.Subsampling()(FRAMES[0]), r"Received shape: \(7, 4\)"),
     ],
 )
 def test_errors_quote_the_values(mistake, words):
