@@ -11,27 +11,32 @@ from keras_transformer.backend.tensors import HAS_TF_DISTRIBUTE
 from keras_transformer.fitting.callbacks import callbacks_for, inner_optimizer
 from keras_transformer.fitting.cluster import Cluster
 from keras_transformer.fitting.terms import Terms
+from keras_transformer.layers.base import register
+from keras_transformer.layers.lora import LoRA
 
-if TYPE_CHECKING:
-    from keras import Model as _Steps
-elif HAS_TF_DISTRIBUTE:
+if HAS_TF_DISTRIBUTE or TYPE_CHECKING:
     from keras_transformer.fitting.tf.replicas import ReplicaSteps as _Steps
 else:
-    _Steps = object
+
+    class _Steps:
+        """Keras's own steps run."""
 
 
-class ExactFit(_Steps):
+class ExactFit(_Steps, LoRA):
     """A mixin that makes any Keras model train exactly under `tf.distribute`.
 
+        @keras.saving.register_keras_serializable()
         class Classifier(kt.ExactFit, keras.Model):
-            pass
+            def call(self, ids): ...
+
+    For a functional or Sequential model, `ExactModel` and `ExactSequential` need no class of yours.
 
     Under MirroredStrategy and MultiWorkerMirroredStrategy, an update then equals one device's
     however the batch is split, also with clipping, loss scaling and the optimizer's
     `gradient_accumulation_steps`. Logs are exact, dropout differs between replicas, workers stop
     together, and only the chief's callbacks write files. On any backend, validation sees the
     optimizer's moving average if it keeps one, and `fit` warns at its first step if a padding mask
-    is lost on the way to the loss. `Seq2Seq` includes it.
+    is lost on the way to the loss. It includes `LoRA`, and `Seq2Seq` includes it.
     """
 
     _checks_masks = True
@@ -80,9 +85,47 @@ class ExactFit(_Steps):
         """As `keras.Model.evaluate`."""
         return super().evaluate(Cluster.of(self).with_agreed_length(x), *args, **kwargs)
 
+    def save(self, *args: Any, **kwargs: Any) -> None:
+        """As `keras.Model.save`.
+
+        An unregistered class whose body is only `pass` is saved as `ExactModel` or
+        `ExactSequential`, so that a process without that class can load it.
+        """
+        if not _is_only_a_name(type(self)):
+            super().save(*args, **kwargs)
+            return
+        sequential = isinstance(self, keras.Sequential)
+        twin: Any = ExactSequential() if sequential else ExactModel(self.input, self.output)
+        vars(twin).update(vars(self))
+        twin.save(*args, **kwargs)
+
     def _shorter_step(self) -> Any:
         """A function from a batch to its gradients and items, if there is a faster one."""
         return None
 
     def _build_loss_and_metrics(self) -> None:
         """Where the output's shape is known, this spares Keras a trace of the whole model."""
+
+
+def _is_only_a_name(kind: type) -> bool:
+    """Whether this class just joins `ExactFit` to one of Keras's, and is not registered."""
+    mixin, *others = kind.__bases__
+    joins = mixin is ExactFit and all(base.__module__.startswith("keras.") for base in others)
+    is_empty = all(name[:2] == "__" and not callable(value) for name, value in vars(kind).items())
+    return joins and is_empty and keras.saving.get_registered_name(kind) == kind.__name__
+
+
+@register
+class ExactModel(ExactFit, keras.Model):
+    """`keras.Model(inputs, outputs)` with `ExactFit`, which it keeps when it is saved and loaded.
+
+    `ExactModel(model.input, model.output)` shares the weights of a model that you already have.
+    """
+
+    def __init__(self, inputs: Any, outputs: Any, name: str | None = None, **kwargs: Any) -> None:
+        super().__init__(inputs, outputs, name=name, **kwargs)
+
+
+@register
+class ExactSequential(ExactFit, keras.Sequential):
+    """`keras.Sequential` with `ExactFit`, which it keeps when it is saved and loaded."""

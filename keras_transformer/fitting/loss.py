@@ -36,6 +36,11 @@ def _for_each_token(values: Tensor, logits: Tensor) -> Tensor:
     return ops.broadcast_to(values, ops.shape(logits)[:2])
 
 
+def _log(probabilities: Tensor) -> Tensor:
+    """Logits that give these probabilities. Keras's own floor of 1e-7 would stop much learning."""
+    return ops.log(ops.maximum(ops.cast(probabilities, "float32"), 1e-30))
+
+
 class PerTokenLoss(keras.losses.Loss):
     """Divides by the real tokens' weight, where Keras's default divides by all positions."""
 
@@ -44,40 +49,53 @@ class PerTokenLoss(keras.losses.Loss):
         pad_id: int,
         reduction: str = "mean_with_sample_weight",
         ignore_class: int | None = None,
+        from_logits: bool = True,
         **kwargs: Any,
     ) -> None:
         super().__init__(reduction=reduction, **kwargs)
-        self.pad_id, self.ignore_class = pad_id, ignore_class
+        self.pad_id, self.ignore_class, self.from_logits = pad_id, ignore_class, from_logits
 
     def _weights(self, labels: Tensor, sample_weight: Tensor = None) -> Tensor:
         return token_weights(labels, sample_weight, self.pad_id, self.ignore_class)
+
+    def _cross_entropy(self, labels: Tensor, outputs: Tensor, smoothing: float) -> Tensor:
+        counts = self._weights(labels)  # A label that does not, such as -100, may have no logit.
+        labels = ops.reshape(ops.cast(labels, counts.dtype), ops.shape(counts)) * counts
+        return cross_entropy(labels, outputs if self.from_logits else _log(outputs), smoothing)
 
     def __call__(self, y_true: Tensor, y_pred: Tensor, sample_weight: Tensor = None) -> Tensor:
         return super().__call__(y_true, y_pred, self._weights(y_true, sample_weight))
 
     def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "pad_id": self.pad_id, "ignore_class": self.ignore_class}
+        names = ("pad_id", "ignore_class", "from_logits")
+        return {**super().get_config(), **{name: getattr(self, name) for name in names}}
 
 
 @register
 class SequenceLoss(PerTokenLoss):
-    """Label-smoothed cross-entropy from logits, averaged over the tokens that are not padding.
+    """Label-smoothed cross-entropy, averaged over the tokens that are not padding.
 
     Args:
         label_smoothing: The probability spread evenly over the vocabulary.
         pad_id: The label to leave out. `Seq2Seq.compile` puts its own in; a negative one, such as
             -100, is then left out as well.
+        from_logits: False for a model that gives probabilities. `Seq2Seq.compile` sets it.
     """
 
-    def __init__(self, label_smoothing: float = 0.1, pad_id: int = 0, **kwargs: Any) -> None:
-        super().__init__(pad_id, **kwargs)
+    def __init__(
+        self,
+        label_smoothing: float = 0.1,
+        pad_id: int = 0,
+        *,
+        from_logits: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(pad_id, from_logits=from_logits, **kwargs)
         check_rates(label_smoothing=label_smoothing)
         self.label_smoothing = label_smoothing
 
     def call(self, y_true: Tensor, y_pred: Tensor) -> Tensor:
-        counts = self._weights(y_true)  # A label that does not, such as -100, may have no logit.
-        labels = ops.reshape(ops.cast(y_true, counts.dtype), ops.shape(counts)) * counts
-        return cross_entropy(labels, y_pred, self.label_smoothing)
+        return self._cross_entropy(y_true, y_pred, self.label_smoothing)
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "label_smoothing": self.label_smoothing}
@@ -94,13 +112,19 @@ class WrappedLoss(PerTokenLoss):
         kwargs.setdefault("ignore_class", getattr(self.loss, "ignore_class", None))
         super().__init__(pad_id, **kwargs)
         stock = self.loss is keras.losses.sparse_categorical_crossentropy
-        if stock or getattr(self.loss, "from_logits", True) is False:
+        self._is_stock = stock or type(self.loss) is keras.losses.SparseCategoricalCrossentropy
+        self._takes_logits = False if stock else getattr(self.loss, "from_logits", None)
+        if self.from_logits and self._takes_logits is False:
             raise InputError(
                 f"The model gives logits, and the loss {loss!r} takes probabilities. Leave `loss` "
                 "out, or use keras.losses.SparseCategoricalCrossentropy(from_logits=True)."
             )
 
     def call(self, y_true: Tensor, y_pred: Tensor) -> Tensor:
+        if self._is_stock:
+            return self._cross_entropy(y_true, y_pred, smoothing=0.0)
+        if self._takes_logits and not self.from_logits:
+            y_pred = _log(y_pred)
         unreduced = self.loss.call if isinstance(self.loss, keras.losses.Loss) else self.loss
         return _for_each_token(unreduced(y_true, y_pred), y_pred)
 
@@ -108,16 +132,17 @@ class WrappedLoss(PerTokenLoss):
         return {**super().get_config(), "loss": keras.saving.serialize_keras_object(self.loss)}
 
 
-def per_token(loss: Any, pad_id: int) -> PerTokenLoss:
-    """What `Seq2Seq.compile` makes of its `loss` argument."""
+def per_token(loss: Any, pad_id: int, from_logits: bool) -> PerTokenLoss:
+    """What `Seq2Seq.compile` makes of the loss on its logits."""
+    own: dict[str, Any] = {"pad_id": pad_id, "from_logits": from_logits}
     if loss is None:
-        return SequenceLoss(pad_id=pad_id)
+        return SequenceLoss(**own)
     if not isinstance(loss, PerTokenLoss):
-        return WrappedLoss(loss, pad_id)
-    if loss.pad_id == pad_id:
+        return WrappedLoss(loss, **own)
+    if (loss.pad_id, loss.from_logits) == (pad_id, from_logits):
         return loss
     also = {"ignore_class": loss.pad_id} if loss.pad_id < 0 else {}
-    return type(loss).from_config({**loss.get_config(), "pad_id": pad_id, **also})
+    return type(loss).from_config({**loss.get_config(), **own, **also})
 
 
 class PerTokenMetric(keras.metrics.Mean):
@@ -164,18 +189,31 @@ class TokenAccuracy(PerTokenMetric):
 class Perplexity(PerTokenMetric):
     """exp of the mean cross-entropy per real token, without label smoothing.
 
-    It takes the arguments of `TokenAccuracy`.
+    Args:
+        name, pad_id: As in `TokenAccuracy`.
+        from_logits: False for a model that gives probabilities. `Seq2Seq.compile` sets it.
     """
 
-    def __init__(self, name: str = "perplexity", pad_id: int | None = 0, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        name: str = "perplexity",
+        pad_id: int | None = 0,
+        *,
+        from_logits: bool = True,
+        **kwargs: Any,
+    ) -> None:
         super().__init__(name, pad_id, **kwargs)
+        self.from_logits = from_logits
         self._direction = "down"
 
     def _of_tokens(self, labels: Tensor, logits: Tensor) -> Tensor:
-        return cross_entropy(labels, logits)
+        return cross_entropy(labels, logits if self.from_logits else _log(logits))
 
     def result(self) -> Tensor:
         return ops.exp(super().result())
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "from_logits": self.from_logits}
 
 
 @register
@@ -194,7 +232,7 @@ class WrappedMetric(PerTokenMetric):
         return {**super().get_config(), "function": function}
 
 
-def per_token_metric(metric: Any, pad_id: int) -> Any:
+def per_token_metric(metric: Any, pad_id: int, from_logits: bool) -> Any:
     """What `Seq2Seq.compile` makes of one of its metrics."""
     if isinstance(metric, str):
         name, short = metric, metric.lower() in ("accuracy", "acc")
@@ -203,6 +241,8 @@ def per_token_metric(metric: Any, pad_id: int) -> Any:
         metric.name = name
     if inspect.isfunction(metric):
         metric = WrappedMetric(metric)
+    if isinstance(metric, Perplexity):
+        metric.from_logits = from_logits
     if isinstance(metric, PerTokenMetric):
         metric.pad_id = pad_id
     elif isinstance(metric, keras.metrics.MeanMetricWrapper):

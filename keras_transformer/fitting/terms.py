@@ -20,7 +20,6 @@ class Term(NamedTuple):
     value: Tensor  # Times its entry in `loss_weights`.
     items: Tensor
     is_mean: bool = True
-    of_tokens: bool = False  # Its weights come from the labels.
     unmasked: bool = False  # It has a value per position, and nothing tells it of padding.
 
 
@@ -32,6 +31,7 @@ class Terms:
 
     def __init__(self, model: keras.Model) -> None:
         self.latest: dict[tuple[str, Any], Term] = {}
+        self.main_path: tuple[Any, ...] | None = None  # By default, the first output with a loss.
         self._replicas = Cluster.of(model).replicas
         self._compiled = model._compile_loss
         if self._compiled is not None:  # It pairs losses with outputs only when it is built.
@@ -59,7 +59,8 @@ class Terms:
         if not self.latest:  # The model computes its loss itself.
             first = tree.flatten(y_pred)[0]
             return [Term(0.0, _count(_positions(first), mask_of(first)))]
-        return sorted(self.latest.values(), key=lambda term: not term.of_tokens)
+        keys = sorted(self.latest, key=lambda key: key[1] != self.main_path)
+        return [self.latest[key] for key in keys]
 
 
 def taken_over(log: keras.metrics.Mean) -> Any:
@@ -74,11 +75,14 @@ def _measured(loss: keras.Loss, labels: Tensor, outputs: Tensor, weights: Tensor
     mask, is_mean = mask_of(first), loss.reduction != "sum"
     if isinstance(loss, PerTokenLoss):
         items = _count(loss._weights(labels, weights), mask)
-        return Term(loss(labels, outputs, weights), items, is_mean, of_tokens=True)
+        return Term(loss(labels, outputs, weights), items, is_mean)
+    unreduced = loss.call
+    if getattr(loss, "fn", None) is keras.losses.ctc:  # It has a value per row, and takes no mask.
+        unreduced, outputs, mask = functools.partial(_ctc, mask), ops.copy(outputs), None
     seen = [ops.zeros(())]  # The values before they are reduced.
 
     def call(*arguments: Tensor) -> Tensor:
-        seen[0] = values = loss.call(*arguments)
+        seen[0] = values = unreduced(*arguments)
         # Keras shares out no loss that reduces itself, unless it is spread over the batch again.
         spread = is_mean and len(values.shape) == 0 and mask is None and weights is None
         return values * _positions(first) if spread else values
@@ -92,6 +96,15 @@ def _measured(loss: keras.Loss, labels: Tensor, outputs: Tensor, weights: Tensor
     told = mask is not None or ignored is not None or len(getattr(weights, "shape", ())) > 1
     items = _count(counted, mask, ignored, by_weight)
     return Term(value, items, is_mean, unmasked=len(values.shape) > 1 and not told)
+
+
+def _ctc(mask: Tensor, labels: Tensor, logits: Tensor) -> Tensor:
+    """Keras's CTC loss reads every frame, and fails on a replica that has no row."""
+    if mask is not None:  # A frame that is sure to be blank (id 0) adds nothing.
+        blank = ops.cast(ops.minimum(ops.arange(logits.shape[-1]), 1), logits.dtype) * -1e4
+        logits = ops.where(ops.cast(mask, "bool")[:, :, None], logits, blank)
+    one_more_row = [(0, 1), (0, 0), (0, 0)]
+    return keras.losses.ctc(ops.pad(labels, one_more_row[:2]), ops.pad(logits, one_more_row))[:-1]
 
 
 def _positions(outputs: Tensor) -> Tensor:

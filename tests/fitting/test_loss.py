@@ -132,6 +132,34 @@ def test_labels_that_a_loss_ignores_may_be_negative(model):
     assert [logs["loss"][0], np.log(logs["perplexity"][0])] == pytest.approx([expected] * 2, 1e-5)
 
 
+@pytest.mark.parametrize(
+    ("loss", "smoothing"),
+    [
+        (None, 0.1),
+        (kt.SequenceLoss(0.2), 0.2),
+        ("sparse_categorical_crossentropy", 0.0),
+        (keras.losses.SparseCategoricalCrossentropy(from_logits=True), 0.0),
+        (lambda labels, given: keras.losses.sparse_categorical_crossentropy(labels, given), 0.0),
+    ],
+)
+def test_a_head_that_gives_probabilities_has_the_logs_of_its_logits(loss, smoothing):
+    inputs, logits = graph()
+    model = perturbed(kt.Seq2Seq(inputs, keras.layers.Activation("softmax")(logits)))
+    model.compile(loss=loss)
+    logits = numpy(keras.Model(inputs, logits)(INPUTS))
+    expected = expected_logs(logits)
+    expected["loss"] = reference.cross_entropy(LABELS, logits, smoothing)[REAL].mean()
+    assert evaluate(model) == pytest.approx(expected, 1e-4)
+
+
+def test_an_unlikely_label_still_has_its_loss_under_a_softmax():
+    inputs, logits = graph()
+    model = kt.Seq2Seq(inputs, keras.layers.Activation("softmax")(logits))
+    model.compile(loss="sparse_categorical_crossentropy")
+    probabilities = np.array([[[1.0, np.exp(-40)]]], "float32")
+    assert float(model.loss(np.array([[1]]), probabilities)) == pytest.approx(40)
+
+
 def test_a_loss_on_probabilities_is_refused(model):
     with pytest.raises(kt.InputError, match="from_logits=True"):
         model.compile(loss="sparse_categorical_crossentropy")

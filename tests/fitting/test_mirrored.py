@@ -144,7 +144,7 @@ def test_steps_per_execution_changes_nothing(strategies):
     assert_same_weights(model.get_weights(), one.get_weights(), 1e-5)
 
 
-class ExactModel(kt.ExactFit, keras.Model):
+class Mixed(kt.ExactFit, keras.Model):
     pass
 
 
@@ -164,7 +164,7 @@ def test_any_model_on_two_replicas_equals_stock_keras_on_one(strategies, task):
         model.fit(SOURCE, labels, batch_size=5, shuffle=False, verbose=0)
         return model.get_weights(), model.evaluate(SOURCE, labels, batch_size=6, verbose=0)
 
-    stock, exact = fitted(keras.Model, strategies[0]), fitted(ExactModel, strategies[1])
+    stock, exact = fitted(keras.Model, strategies[0]), fitted(Mixed, strategies[1])
     assert_same_weights(exact[0], stock[0], 1e-5)
     assert exact[1] == pytest.approx(stock[1], 1e-5)
 

@@ -1,4 +1,4 @@
-"""The TensorFlow training, test and prediction steps behind `ExactFit`."""
+"""`ExactFit` on `tf.distribute`: each replica's steps, and how workers add up their values."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -88,9 +88,9 @@ class Replicas:
                 return model.get_metrics_result()
             with tf.GradientTape() as tape:
                 y_pred = model(x, training=True)
-                loss, items = self._share_of_loss(x, y, y_pred, sample_weight, training=True)
-                scaled = model.optimizer.scale_loss(loss)
-        updates.add(tape.gradient(scaled, model.trainable_weights), items)
+                loss = self._share_of_loss(x, y, y_pred, sample_weight, training=True)
+                scaled = model.optimizer.scale_loss(loss.value)
+        updates.add(tape.gradient(scaled, model.trainable_weights), loss.items, loss.is_mean)
         return model.compute_metrics(x, y, y_pred, sample_weight)
 
     def _is_tuned(self) -> bool:
@@ -107,8 +107,8 @@ class Replicas:
 
     def _share_of_loss(
         self, x: Any, y: Any, y_pred: Any, sample_weight: Any, training: bool
-    ) -> tuple[tf.Tensor, tf.Tensor]:
-        """This replica's share of the whole batch's loss, and the whole batch's count of items.
+    ) -> Term:
+        """This replica's share of the whole batch's loss, with the whole batch's count of items.
 
         Keras gives each replica's mean an equal share. Here each output's loss counts by its items
         (tokens, say), and the regularizers, which are means over rows, by the rows.
@@ -130,7 +130,7 @@ class Replicas:
             loss, items = _shared_out([main, *others], count)
         # The tracker sums over replicas, so that it logs the sum of their shares.
         model._loss_tracker.update_state(loss * count, sample_weight=items / count)
-        return loss, items
+        return Term(loss, items, main.is_mean)
 
     def train_function(self) -> Callable[[Iterator[Any]], Logs]:
         updates = self._updates = Updates(self._model)
@@ -239,3 +239,36 @@ def _without_optionals(data: Any) -> Any:
     return tf.nest.map_structure(
         lambda part: None if isinstance(part, tf.experimental.Optional) else part, data
     )
+
+
+# What `Cluster` and `make_strategy` need of `tf.distribute`.
+
+# What an all-reduce raises once a worker is gone.
+LOST_CONTACT = (
+    tf.errors.UnavailableError,
+    tf.errors.AbortedError,
+    tf.errors.CancelledError,
+    tf.errors.DeadlineExceededError,
+)
+
+
+def strategy_named(name: str) -> tf.distribute.Strategy:
+    if name == "multi-worker":
+        return tf.distribute.MultiWorkerMirroredStrategy()
+    if name == "mirrored" or len(tf.config.list_physical_devices("GPU")) > 1:
+        return tf.distribute.MirroredStrategy()
+    return tf.distribute.get_strategy()
+
+
+def sum_over_workers(strategy: tf.distribute.Strategy, local_replicas: int, dtype: str) -> Any:
+    """A function from each worker's vector to their sum."""
+
+    def once_per_worker(own: tf.Tensor) -> tf.Tensor:
+        context = tf.distribute.get_replica_context()
+        counts = tf.equal(context.replica_id_in_sync_group % local_replicas, 0)
+        return context.all_reduce("SUM", own * tf.cast(counts, own.dtype))
+
+    def reduce(own: tf.Tensor) -> tf.Tensor:
+        return strategy.experimental_local_results(strategy.run(lambda: once_per_worker(own)))[0]
+
+    return tf.function(reduce, [tf.TensorSpec([None], dtype)], autograph=False)

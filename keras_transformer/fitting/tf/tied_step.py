@@ -28,6 +28,7 @@ class TiedStep:
 
     def __call__(self, x: Any, y: tf.Tensor, sample_weight: Any) -> tuple[list[Any], tf.Tensor]:
         """Updates the logs; gives the mean loss's gradients, and the weight of its tokens."""
+        y, sample_weight = map(self.model._logits_part, (y, sample_weight))
         weights = self.model.loss._weights(y, sample_weight)
         items = tf.reduce_sum(weights)
         labels = tf.reshape(tf.cast(y, tf.int32), tf.shape(weights))

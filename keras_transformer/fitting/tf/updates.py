@@ -28,14 +28,13 @@ class Updates:
             self._reached = [True] * len(self._sums)
             self._flush = tf.function(lambda: self._strategy.run(self._apply_sums), autograph=False)
 
-    def add(self, gradients: list[Any], items: tf.Tensor) -> None:
-        """In a replica: takes the gradients of its term of a batch that has `items` in all."""
+    def add(self, gradients: list[Any], items: tf.Tensor, is_mean: bool = True) -> None:
+        """In a replica: takes the gradients of its share of a batch that has `items` in all."""
         # Dense, because AdamW and clipping treat repeated rows of a sparse gradient wrongly.
         gradients = [None if g is None else tf.convert_to_tensor(g) for g in gradients]
         if self._batches == 1:
             self._apply(gradients)
             return
-        is_mean = getattr(self._model.loss, "reduction", None) != "sum"
         self._reached = [gradient is not None for gradient in gradients]
         self._items.assign_add(items if is_mean else 1 / self._batches)
         for total, gradient in zip(self._sums, gradients, strict=True):
