@@ -3,7 +3,7 @@
 import argparse
 from typing import Any
 
-from keras_transformer.cli.arguments import add_corpus, add_options, corpus, given
+from keras_transformer.cli.arguments import add_corpus, add_options, given, training_corpora
 from keras_transformer.cli.startup import library
 from keras_transformer.errors import InputError
 
@@ -28,6 +28,7 @@ _RECIPE: dict[str, tuple[type, str, str]] = {
     "weight_decay": (float, "X", "as in AdamW; 0 for none"),
     "clip_norm": (float, "X", "clip the gradient to this norm"),
     "ema_momentum": (float, "X", "score and save a moving average of the weights"),
+    "lora_rank": (int, "N", "with --init: train only a LoRA adapter of this rank"),
     "precision": (str, "NAME", "float32, mixed_float16 or mixed_bfloat16"),
     "max_length": (int, "N", "skip, and report, pairs with more tokens"),
     "metric": (str, "NAME", "bleu, chrf or loss: picks the best model on the dev set"),
@@ -55,7 +56,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    pairs, dev_pairs = corpus(arguments), corpus(arguments, "dev_")
+    pairs, dev_pairs = training_corpora(arguments)
     if arguments.init and given(arguments, [*_VOCABULARY, "separate_vocabularies"]):
         raise InputError("--init keeps its model's vocabulary: leave the vocabulary's flags out.")
     kt = library()

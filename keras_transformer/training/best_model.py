@@ -17,6 +17,7 @@ import keras
 
 from keras_transformer.errors import InputError
 from keras_transformer.fitting.callbacks import averaged_weights
+from keras_transformer.model.saving import load_model
 from keras_transformer.model.seq2seq import Seq2Seq
 from keras_transformer.paths import MODEL_FILE, replacing
 from keras_transformer.text.quality import corpus_scores
@@ -30,6 +31,8 @@ from keras_transformer.training.preparation import copy_of
 from keras_transformer.training.progress import Budget, Progress, Row, logged_as_over, score_in
 from keras_transformer.training.recipe import Recipe
 from keras_transformer.training.reports import read_log
+
+ADAPTER_FILE = "adapter.npz"
 
 log = logging.getLogger("keras_transformer")
 
@@ -54,7 +57,7 @@ class BestModel:
         self, model: Seq2Seq, folder: Path, dev_pairs: list[tuple[str, str]], budget: Budget
     ) -> None:
         self._model, self._copy = model, copy_of(model, "float32")
-        self._path = folder / MODEL_FILE
+        self._path, self._adapter = folder / MODEL_FILE, folder / ADAPTER_FILE
         self._dev_pairs, self._budget = dev_pairs, budget
         self._best: Stamp | None = None
         self._unsaved: list[Any] | None = None
@@ -63,7 +66,11 @@ class BestModel:
         """Finds out what a model must beat. Rebuilding a lost one changes the model in training."""
         if not _is_whole(self._path):
             self._rebuild(checkpoints)
-        elif (stamp := _stamp_on(self._path)) is not None:
+            return
+        if self._copy.lora_rank and not _is_whole(self._adapter, "about.npy"):
+            self._save_adapter(load_model(self._path))
+            log.warning("%s was lost. It is rebuilt from %s.", self._adapter, MODEL_FILE)
+        if (stamp := _stamp_on(self._path)) is not None:
             self._best = stamp
         else:  # An earlier release wrote it, so it is the best that the run has seen.
             newest = checkpoints.newest()
@@ -100,7 +107,14 @@ class BestModel:
             with zipfile.ZipFile(partial, "a") as archive:
                 archive.comment = json.dumps(self._best._asdict()).encode()
             self._spare_what_is_not_beaten()
+            if self._copy.lora_rank:  # A kill must not leave the new model with the old adapter.
+                self._adapter.unlink(missing_ok=True)
+        self._save_adapter(self._copy)
         self._unsaved = None
+
+    def _save_adapter(self, model: Seq2Seq) -> None:
+        if model.lora_rank:
+            model.save_lora_weights(self._adapter)
 
     def _spare_what_is_not_beaten(self) -> None:
         """Nothing shows that a model beats an unknown one, or a finished one with no score."""
@@ -166,11 +180,11 @@ def finished_at(folder: Path, recipe: Recipe, metric: str) -> int | None:
     )
 
 
-def _is_whole(path: Path) -> bool:
+def _is_whole(path: Path, member: str = "config.json") -> bool:
     if not path.is_file():
         return False
     with path.open("rb") as stream:
-        return is_whole_archive(stream, "config.json")
+        return is_whole_archive(stream, member)
 
 
 def _stamp_on(path: Path) -> Stamp | None:

@@ -14,7 +14,7 @@ from keras_transformer.backend.tensors import nested_layers
 from keras_transformer.errors import InputError
 from keras_transformer.model.seq2seq import Seq2Seq
 from keras_transformer.paths import replacing
-from keras_transformer.text.corpus.pairs import Corpus, as_pairs
+from keras_transformer.text.corpus.pairs import Corpus, as_pairs, column_names
 from keras_transformer.text.token_store import TokenStore
 from keras_transformer.text.tokenizers.sentencepiece import Tokenizer
 from keras_transformer.training.recipe import Recipe
@@ -22,7 +22,18 @@ from keras_transformer.training.recipe import Recipe
 Pairs = Iterable[tuple[str, str]]
 
 
-def rereadable(given: Any, name: str) -> Pairs:
+def recorded_corpora(pairs: Any, dev_pairs: Any) -> tuple[Pairs, Pairs | None, dict[str, Any]]:
+    """The training and dev pairs, held to the text that they have now; and the record of both."""
+    data: dict[str, Any] = {"dev": None}
+    if names := column_names(pairs):  # For `evaluate`, which reads its file in the same way.
+        data["columns"] = list(names)
+    pairs, data["train"] = _recorded(_rereadable(pairs, "pairs"), "training pairs")
+    if dev_pairs is not None:
+        dev_pairs, data["dev"] = _recorded(_rereadable(dev_pairs, "dev_pairs"), "dev pairs")
+    return pairs, dev_pairs, data
+
+
+def _rereadable(given: Any, name: str) -> Pairs:
     pairs = as_pairs(given)
     if isinstance(pairs, Iterator):
         raise InputError(f"`{name}` is read more than once: give a list or `read_pairs(...)`.")
@@ -35,7 +46,7 @@ def rereadable(given: Any, name: str) -> Pairs:
     return pairs
 
 
-def recorded(pairs: Pairs, name: str) -> tuple[Pairs, dict[str, Any]]:
+def _recorded(pairs: Pairs, name: str) -> tuple[Pairs, dict[str, Any]]:
     """Identifies a corpus by its text, so that its files may move or be compressed.
 
     Returns:
@@ -113,6 +124,8 @@ def copy_of(model: Seq2Seq, policy: str) -> Seq2Seq:
     uncompiled = Seq2Seq(model.input, model.output, name=model.name)
     copy = keras.models.clone_model(uncompiled, clone_function=clone, recursive=True)
     # A block's config knows nothing of what was done to its children.
+    if model.lora_rank:
+        copy.enable_lora(**model.lora_settings)
     for old, new in zip(_with_lora(model), _with_lora(copy), strict=True):
         if old.lora_enabled and not new.lora_enabled:
             new.enable_lora(old.lora_rank, old.lora_alpha)

@@ -55,6 +55,7 @@ class Recipe:
         weight_decay: Decoupled, as in AdamW; 0 turns it off. Muon decays only the matrices.
         clip_norm: The most that the whole gradient's norm may be.
         ema_momentum: Keeps a moving average of the weights, which is what is scored and saved.
+        lora_rank: With `init`, freezes that model and trains only a LoRA adapter of this rank.
         precision: `"float32"`, `"mixed_float16"` or `"mixed_bfloat16"`.
         metric: What picks the best model on the dev set: `"bleu"`, `"chrf"` or `"loss"`.
         eval_steps: Steps between evaluations. By default an epoch, kept within 100 and 5,000.
@@ -82,6 +83,7 @@ class Recipe:
     weight_decay: float | None = None
     clip_norm: float | None = None
     ema_momentum: float | None = None
+    lora_rank: int | None = None
     precision: str = "float32"
     metric: str = "bleu"
     eval_steps: int | None = None
@@ -92,7 +94,7 @@ class Recipe:
 
     def __post_init__(self) -> None:
         counts = "epochs steps vocab_size max_length batch_tokens accumulation warmup_steps "
-        counts += "eval_steps patience checkpoint_steps keep_checkpoints"
+        counts += "eval_steps patience checkpoint_steps keep_checkpoints lora_rank"
         check_positive(**{name: getattr(self, name) for name in counts.split()})
         check_rates(label_smoothing=self.label_smoothing, ema_momentum=self.ema_momentum or 0.0)
         if not 0 <= (self.weight_decay or 0) < math.inf:

@@ -4,7 +4,9 @@ import contextlib
 import dataclasses
 import functools
 import json
+import math
 import signal
+import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -20,6 +22,7 @@ from keras_transformer.model.saving import load_model
 from keras_transformer.model.seq2seq import Seq2Seq
 from keras_transformer.paths import MODEL_FILE, local_path
 from keras_transformer.text.batching import Batches
+from keras_transformer.text.corpus.pairs import column_names, descriptions, following
 from keras_transformer.text.dataset import by_epoch, from_position
 from keras_transformer.text.tokenizers.sentencepiece import Tokenizer
 from keras_transformer.training import best_model, checkpoints, preparation, run_folder
@@ -67,17 +70,19 @@ def train(
     recipe = recipe or Recipe.preset(preset if init is None else "fine-tune")
     if recipe.patience and dev_pairs is None:
         raise InputError("Early stopping (`patience`) needs a dev set: give --dev-pairs.")
+    if recipe.lora_rank and init is None:
+        raise InputError("LoRA (`lora_rank`) adapts a trained model: give --init.")
     _refuse_other_schedules(callbacks)
     folder, cluster = local_path(out), Cluster(strategy)
-    pairs, record = preparation.recorded(preparation.rereadable(pairs, "pairs"), "training pairs")
-    data = {"train": record, "dev": None}
-    if dev_pairs is not None:
-        dev_pairs = preparation.rereadable(dev_pairs, "dev_pairs")
-        dev_pairs, data["dev"] = preparation.recorded(dev_pairs, "dev pairs")
+    dev_pairs = following(dev_pairs, column_names(pairs))
+    summary = [*descriptions(pairs), *descriptions(dev_pairs)]
+    pairs, dev_pairs, data = preparation.recorded_corpora(pairs, dev_pairs)
     run = _Run(
         folder=folder,
         pairs=pairs,
         dev_pairs=dev_pairs,
+        data=data,
+        summary=summary,
         config=TransformerConfig.preset(config) if isinstance(config, str) else config,
         recipe=recipe,
         init=None if init is None else _initial_model(init),
@@ -86,7 +91,7 @@ def train(
     )
     try:
         with cluster.reporting_lost_workers(), contextlib.ExitStack() as lock:
-            run.go(data, lock, callbacks)
+            run.go(lock, callbacks)
     except Stopped as stop:
         signal.raise_signal(stop.number)  # Now for what it would have done.
         raise TrainingError("The run was stopped by a signal. Run it again to resume.") from None
@@ -112,19 +117,21 @@ class _Run:
     folder: Path
     pairs: preparation.Pairs
     dev_pairs: preparation.Pairs | None
+    data: dict[str, Any]  # What identifies those pairs.
+    summary: list[str]  # For each of their files, its columns and its first pair.
     config: TransformerConfig
     recipe: Recipe
     init: Seq2Seq | None
     cluster: Cluster
     verbose: bool
 
-    def go(
-        self, data: dict[str, Any], lock: contextlib.ExitStack, callbacks: Sequence[Any]
-    ) -> None:
-        settings = self._settings(data)
+    def go(self, lock: contextlib.ExitStack, callbacks: Sequence[Any]) -> None:
+        settings = self._settings()
         if len(set(self.cluster.gather(preparation.settings_digest(settings)))) > 1:
             raise InputError("The workers have different data or settings. Give all the same.")
         kept, finished_at = json.loads(self._on_chief(lambda: self._claim(settings, lock)))
+        for line in self.summary if self.verbose else ():
+            print(line, file=sys.stderr)
         if kept:
             listed = ", ".join(f"{name}={value}" for name, value in kept.items())
             self._say(f"The run keeps the defaults of the release that began it: {listed}.")
@@ -136,12 +143,12 @@ class _Run:
         if self.cluster.is_chief:
             self._say(f"The model is {self.folder / MODEL_FILE}")
 
-    def _settings(self, data: dict[str, Any]) -> dict[str, Any]:
+    def _settings(self) -> dict[str, Any]:
         unit, amount = self.recipe.budget
         return {
             "model": None if self.init else dataclasses.asdict(self.config),
             "recipe": {**dataclasses.asdict(self.recipe), unit: amount},
-            "data": data,
+            "data": self.data,
             "init": self.init and preparation.weights_record(self.init),
         }
 
@@ -216,6 +223,8 @@ class _Run:
         with strategy.scope() if strategy else contextlib.nullcontext():
             if self.init:
                 model = preparation.copy_of(self.init, recipe.precision)
+                if recipe.lora_rank not in (None, model.lora_rank):
+                    model.enable_lora(recipe.lora_rank)
             else:
                 model = build_transformer(self.config, *tokenizers, dtype=recipe.precision)
             model.compile(
@@ -252,8 +261,10 @@ class _Run:
     def _announce(self, model: Seq2Seq, batches: Batches, progress: Progress) -> None:
         assert model.tokenizer is not None
         unit, amount = self.recipe.budget
+        trained = sum(math.prod(weight.shape) for weight in model.trainable_weights)
+        part = f"{trained:,} of " if trained < model.count_params() else ""
         self._say(
-            f"Training {model.count_params():,} parameters for {amount:g} {unit} on "
+            f"Training {part}{model.count_params():,} parameters for {amount:g} {unit} on "
             f"{len(batches.store):,} pairs ({len(batches):,} batches an epoch), with a vocabulary "
             f"of {model.tokenizer.vocab_size:,}, on {self.cluster.replicas} device(s)."
         )

@@ -92,9 +92,10 @@ def write_record(folder: Path, record: dict[str, Any]) -> None:
 
 def completed(record: dict[str, Any]) -> dict[str, Any]:
     """A run's `config.json`, with the settings that its release had no name for."""
-    if record.get("format_version") != 1 or not isinstance(record.get("recipe"), dict):
+    if "format_version" not in record or not isinstance(record.get("recipe"), dict):
         return record
-    return {**record, "recipe": {**_UNRECORDED_IN_1, **record["recipe"]}}
+    in_1 = _UNRECORDED_IN_1 if record["format_version"] == 1 else {}
+    return {**record, "recipe": {"lora_rank": None, **in_1, **record["recipe"]}}
 
 
 def _earlier_defaults(stored: dict[str, Any], asked: dict[str, Any]) -> dict[str, Any]:

@@ -204,6 +204,43 @@ def test_init_fine_tunes_in_half_precision_under_a_time_budget(finished, tmp_pat
     assert json.loads((tmp_path / "config.json").read_text())["init"]["parameters"] > 0
 
 
+def test_lora_trains_an_adapter_that_resumes_and_fits_the_first_model(finished, tmp_path, caplog):
+    arguments = {"init": finished, "recipe": {"steps": 7, "lora_rank": 2, "accumulation": 1}}
+    runs.train(tmp_path, **arguments)
+    tuned, start = kt.load_model(tmp_path), kt.load_model(finished)
+    ids = support.padded_ids([3, 2])
+    inputs = {"source": ids, "target": ids}
+    assert (
+        tuned.lora_rank == 2 and np.abs(support.numpy(tuned(inputs) - start(inputs))).max() > 1e-3
+    )
+
+    for lost in ("checkpoints/step-000000007.npz", "model.keras"):
+        (tmp_path / lost).unlink()
+    runs.train(tmp_path, **arguments)
+    assert_same_weights(runs.weights(tmp_path), tuned.get_weights(), 1e-6)
+
+    (tmp_path / "adapter.npz").write_bytes(b"cut short")
+    runs.train(tmp_path, **arguments)
+    assert "adapter.npz was lost" in caplog.text
+    start.load_lora_weights(tmp_path / "adapter.npz")
+    assert_same_weights(start.get_weights(), tuned.get_weights(), 1e-6)
+    with pytest.raises(kt.InputError, match="lora_rank was 2, not None"):
+        runs.train(tmp_path, init=finished, recipe={"steps": 7, "accumulation": 1})
+    with pytest.raises(kt.InputError, match="give --init"):
+        runs.train(tmp_path, recipe={"lora_rank": 2})
+
+
+def test_a_run_shows_and_records_its_columns_which_the_dev_set_follows(tmp_path, capsys):
+    (tmp_path / "a.tsv").write_text("en\tde\n" + "one\teins\n" * 3)
+    (tmp_path / "b.tsv").write_text("de\ten\n" + "zwei\ttwo\n" * 3)
+    pairs, dev_pairs = (kt.read_pairs(tmp_path / name, header=True) for name in ("a.tsv", "b.tsv"))
+    with pytest.raises(kt.InputError, match="use at least"):  # Spares the training.
+        runs.train(tmp_path / "run", pairs, recipe={"vocab_size": 5}, dev_pairs=dev_pairs)
+    data = json.loads((tmp_path / "run" / "config.json").read_text())["data"]
+    assert data["columns"] == ["en", "de"] and "eins" in capsys.readouterr().err
+    assert data["dev"] == preparation.recorded_corpora([("two", "zwei")] * 3, None)[2]["train"]
+
+
 def test_muon_learns_in_float16(tmp_path):
     recipe = {"algorithm": "muon", "precision": "mixed_float16", "metric": "chrf"}
     runs.train(tmp_path, recipe=recipe, dev_pairs=runs.DEV_PAIRS)

@@ -52,6 +52,15 @@ def test_later_formats_get_no_such_allowance(tmp_path, version, words):
         claim(begun(tmp_path, version), settings())
 
 
+def test_a_run_from_before_lora_was_a_setting_had_none(tmp_path):
+    record = {"format_version": 2, **settings()}
+    del record["recipe"]["lora_rank"]
+    (begun(tmp_path, 2) / "config.json").write_text(json.dumps(record))
+    assert claim(tmp_path, settings()) == {}
+    with pytest.raises(kt.InputError, match="lora_rank was None, not 4"):
+        claim(tmp_path, settings(lora_rank=4))
+
+
 def test_a_run_of_format_1_that_left_nothing_starts_afresh(tmp_path):
     (begun(tmp_path, 1) / "model.keras").unlink()
     assert claim(tmp_path, settings()) == {}
