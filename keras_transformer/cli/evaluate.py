@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from keras_transformer.cli.arguments import add_corpus, add_model, corpus, with_each_target
-from keras_transformer.cli.translators import open_translator
+from keras_transformer.cli.translators import open_replies
 from keras_transformer.errors import InputError
 from keras_transformer.paths import local_path
 from keras_transformer.text import quality
@@ -46,11 +46,12 @@ def run(arguments: argparse.Namespace) -> None:
     tokenize = quality.bleu_tokenizer(references[0], arguments.tokenize)
     models = [arguments.model, *filter(None, [arguments.compare])]
     translators = [
-        open_translator(argparse.Namespace(**vars(arguments) | {"model": m})) for m in models
+        open_replies(argparse.Namespace(**vars(arguments) | {"model": m}), warn=True)
+        for m in models
     ]
     for pairs in corpora:
         print(*descriptions(pairs), sep="\n", file=sys.stderr)
-    outputs, *others = ([best.text for best, *_ in each(sources)] for each in translators)
+    outputs, *others = ([found[0].text for found, _ in each(sources)] for each in translators)
     scores = quality.corpus_scores(outputs, *references, tokenize=tokenize)
     scores["sentences"] = len(sources)
     for other in others:

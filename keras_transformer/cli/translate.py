@@ -10,12 +10,13 @@ import sys
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 from keras_transformer.cli.arguments import add_encoding, add_model
-from keras_transformer.cli.translators import open_translator
+from keras_transformer.cli.translators import open_replies
 from keras_transformer.errors import InputError
 from keras_transformer.paths import replacing
+from keras_transformer.status import Translation
 from keras_transformer.text.corpus import filling, po, xliff
 from keras_transformer.text.corpus.forms import form_of, open_side
 from keras_transformer.text.corpus.lines import LONGEST_LINE, CutLine, nfc, read_lines
@@ -94,11 +95,11 @@ def _writing(output: File | None) -> Iterator[BinaryIO]:
 
 
 def _translate_lines(given: Iterable[str], output: BinaryIO, arguments: argparse.Namespace) -> None:
-    translate = open_translator(arguments)
+    translate = open_replies(arguments, warn=True)
     as_json = arguments.jsonl or arguments.n_best is not None
     number = 0
     for lines in as_they_arrive(given):
-        for source, found in zip(lines, translate(lines), strict=True):
+        for source, (found, _) in zip(lines, translate(lines), strict=True):
             number += 1
             if isinstance(source, CutLine) and not found[0].source_cut:
                 log.warning(
@@ -120,7 +121,7 @@ def _fill(file: File, form: str, output: File | None, arguments: argparse.Namesp
             "give it as both --input and --output."
         )
     with _writing(output) as stream:
-        filled, left = filling.fill(document, open_translator(arguments, warn=False))
+        filled, left = filling.fill(document, open_replies(arguments))
         if filling.whole(file) != data:
             raise InputError(f"{file} changed while it was translated. Run the command again.")
         stream.write(filled)
@@ -138,7 +139,7 @@ def _translations(file: File) -> set[tuple[str, ...]]:
     return {tuple(texts.values()) for _, texts in read(file) if texts} if read else set()
 
 
-def _json(source: str, found: Sequence[Any]) -> str:
+def _json(source: str, found: Sequence[Translation]) -> str:
     n_best = [{"text": t.text, "score": t.score, "truncated": t.truncated} for t in found]
     cut = found[0].source_cut or isinstance(source, CutLine)
     record = {"source": source, **n_best[0], "source_cut": cut, "n_best": n_best}

@@ -8,13 +8,13 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import sacrebleu
 from sacrebleu.significance import PairedTest
 
 from keras_transformer.cli.main import main
+from keras_transformer.status import Reply, Status
 from keras_transformer.text.corpus.lines import LONGEST_LINE
 from keras_transformer.text.quality import bleu_tokenizer
 
@@ -28,14 +28,13 @@ def run(tmp_path, monkeypatch, capsys):
     """Runs a command, in which each model is the function of that name in `models`."""
     monkeypatch.chdir(tmp_path)
 
-    def run(command, truncated=False, **models):
-        def open_translator(arguments, warn=True):
+    def run(command, truncated=False, status=Status.OK, **models):
+        def open_replies(arguments, warn=False):
             model = models.get(arguments.model, accented)
-            fields = {"score": 0.0, "truncated": truncated, "source_cut": False}
-            return lambda texts: [[SimpleNamespace(text=model(text), **fields)] for text in texts]
+            return lambda texts: [Reply.of([(model(t), 0.0, truncated)], status) for t in texts]
 
         for module in ("translate", "evaluate"):
-            monkeypatch.setattr(f"keras_transformer.cli.{module}.open_translator", open_translator)
+            monkeypatch.setattr(f"keras_transformer.cli.{module}.open_replies", open_replies)
         return main(command.split()), *capsys.readouterr()
 
     return run
@@ -174,6 +173,8 @@ def test_a_lost_tag_or_a_cut_translation_leaves_the_entry_as_it_was(run):
     command = "translate m --input a.xlf --output a.xlf"
     assert "line 2 is left untranslated: '<c1>" in run(command, m=lambda text: "Öffne")[2]
     assert "cut short" in run(command, truncated=True)[2]
+    assert "cut short" in run(command, status=Status.SOURCE_CUT)[2]
+    assert "not wholly known" in run(command, status=Status.UNKNOWN_TEXT)[2]
     assert path.read_text() == before
 
 

@@ -2,14 +2,13 @@
 
 import re
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 from keras_transformer.errors import InputError
+from keras_transformer.status import REMARKS, Reply, Status
 from keras_transformer.text.corpus.lines import nfc
 from keras_transformer.text.corpus.reader import File
 
-Translate = Callable[[Sequence[str]], Sequence[Sequence[Any]]]
-"""Gives each text's translations, best first."""
 Edit = tuple[int, int, str]
 """The start and the end of a stretch of the file's text, and what takes its place."""
 
@@ -61,17 +60,18 @@ def whole(file: File) -> bytes:
     return bytes(data)
 
 
-def fill(document: Document, translate: Translate) -> tuple[bytes, list[tuple[int, str]]]:
+def fill(
+    document: Document, translate: Callable[[list[str]], Sequence[Reply]]
+) -> tuple[bytes, list[tuple[int, str]]]:
     """The new file, and the line and the reason of each entry that was left untranslated."""
     sources = (source for entry in document.entries for source in entry.sources)
     lines = list(
         dict.fromkeys(part for text in sources for part in _parts(text) if _has_words(part))
     )
-    found = {}
+    found: dict[str, Reply] = {}
     for start in range(0, len(lines), _BATCH):
         batch = lines[start : start + _BATCH]
-        results = translate([nfc(line) for line in batch])
-        found |= {line: best for line, (best, *_) in zip(batch, results, strict=True)}
+        found |= zip(batch, translate([nfc(line) for line in batch]), strict=True)
     edits, left = [], []
     for entry in document.entries:
         try:
@@ -98,17 +98,22 @@ def _has_words(text: str) -> bool:
     return any(map(str.isalpha, _PLACEHOLDER.sub("", text)))
 
 
-def _translation(source: str, found: dict[str, Any]) -> str:
-    parts = _parts(source)
-    for best in (found[part] for part in parts if part in found):
-        if best.source_cut or best.truncated or not best.text.strip():
-            raise _Broken("the translation is " + ("cut short" if best.text.strip() else "empty"))
-    target = "".join(
-        " ".join(found[p].text.strip().splitlines()) if p in found else p for p in parts
-    )
+def _translation(source: str, found: dict[str, Reply]) -> str:
+    target = "".join(_whole_text(found[part]) if part in found else part for part in _parts(source))
     if (expected := _placeholders(source)) != (got := _placeholders(target)):
         raise _Broken(f"{_listed(expected)} became {_listed(got)}")
     return target
+
+
+def _whole_text(reply: Reply) -> str:
+    best = reply.translations[0]
+    if reply.status in REMARKS:
+        raise _Broken(f"it was {REMARKS[reply.status]}")
+    if not best.text.strip():
+        raise _Broken("the translation is empty")
+    if reply.status != Status.OK or best.truncated:
+        raise _Broken("the translation is cut short")
+    return " ".join(best.text.strip().splitlines())
 
 
 def _placeholders(text: str) -> list[str]:
