@@ -116,7 +116,7 @@ def test_a_loaded_graph_of_a_user_answers_alike(ctranslate2, tmp_path):
 
 
 def test_a_plain_model_with_alibi_in_its_decoder_answers_alike(ctranslate2, tmp_path):
-    source, target = (keras.Input((None,), name=name) for name in ("source", "target"))
+    source, target = (keras.Input((None,), name=name) for name in ("english", "spanish"))
     memory = kt.EncoderBlock(2, 8)(kt.PositionalEmbedding(VOCAB + 2, WIDTH)(source))
     embed = kt.TokenEmbedding(VOCAB, WIDTH)
     vectors = embed(target)
@@ -124,6 +124,15 @@ def test_a_plain_model_with_alibi_in_its_decoder_answers_alike(ctranslate2, tmp_
     plain = support.perturbed(keras.Model([target, source], keras.layers.Dense(VOCAB)(hidden)))
     folder = kt.export_ctranslate2(plain, tmp_path / "out")
     assert_same_search(ctranslate2, kt.Seq2Seq.from_model(plain), folder, [[12, 5, END], [9, END]])
+
+
+@pytest.mark.parametrize("apart", [False, True])
+def test_a_head_that_gives_probabilities_answers_alike(ctranslate2, tmp_path, apart):
+    last = keras.layers.Activation("softmax") if apart else keras.layers.Identity()
+    project = dense(VOCAB, activation=None if apart else "softmax")
+    model = support.perturbed(graph(head=lambda hidden: last(project(hidden))))
+    folder = kt.export_ctranslate2(model, tmp_path / "out")
+    assert_same_search(ctranslate2, model, folder, [[4, 5, 6, 7, END], [9, END]])
 
 
 def translate(ctranslate2, folder, texts):

@@ -93,17 +93,6 @@ def replay(
     return values
 
 
-def named_inputs(inputs: Any) -> dict[str, keras.KerasTensor]:
-    """A model's inputs by name, with `target` among them."""
-    named = dict(inputs) if isinstance(inputs, dict) else {x.name: x for x in tree.flatten(inputs)}
-    if "target" not in named or (len(named) > 1 and "source" not in named):
-        raise InputError(
-            "The inputs must be named 'source' and 'target', or 'target' alone for a decoder-only "
-            f"model; further ones belong to the source. Received: {sorted(named)}"
-        )
-    return named
-
-
 def symbolic_in(nest: Any) -> list[keras.KerasTensor]:
     return [item for item in tree.flatten(nest) if isinstance(item, keras.KerasTensor)]
 

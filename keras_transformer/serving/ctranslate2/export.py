@@ -3,20 +3,18 @@
 Importing this file does not import the engine.
 """
 
-import importlib
+import dataclasses
 from pathlib import Path
+from typing import Any
 
 import keras
 import numpy as np
-from keras import ops
 
-from keras_transformer.decoding.replay.graph import named_inputs
-from keras_transformer.errors import ExportError, InputError, check_choice
+from keras_transformer.errors import check_choice
 from keras_transformer.model.seq2seq import Seq2Seq
 from keras_transformer.paths import local_path
+from keras_transformer.serving import other_engines
 from keras_transformer.serving.ctranslate2.layout import Layout, Stack, check_options, read_layout
-from keras_transformer.serving.ctranslate2.token_names import Vocabularies, write_text_files
-from keras_transformer.serving.files import new_folder
 
 QUANTIZATIONS = (
     *("int8", "int8_float32", "int8_float16", "int8_bfloat16"),
@@ -24,7 +22,7 @@ QUANTIZATIONS = (
 )
 
 _TRIAL_LENGTH = 24  # Enough for relative positions to share buckets.
-_EXACT, _ROUNDED = 1e-3, 0.1  # The gap allowed, as a share of the mean log-probability.
+_UNKNOWN = ("<unk>", "[UNK]")
 
 
 def export_ctranslate2(
@@ -44,47 +42,84 @@ def export_ctranslate2(
         The folder.
     """
     check_choice("quantization", quantization, (None, *QUANTIZATIONS))
-    _require_engine()
+    other_engines.require("ctranslate2", "CTranslate2", extra="ctranslate2")
     model = model if isinstance(model, Seq2Seq) else Seq2Seq.from_model(model)
     layout = read_layout(model)
     check_options(layout)
     folder = local_path(path)
-    with new_folder(folder) as staged:
+    with other_engines.new_folder(folder) as staged:
         _write(model, layout, quantization, staged)
     return folder
-
-
-def _require_engine() -> None:
-    try:
-        importlib.import_module("ctranslate2")
-    except ImportError as error:
-        raise InputError(
-            f"This needs CTranslate2, which cannot be imported ({error}). In a clone of this "
-            'project, run `pip install ".[ctranslate2]"`.'
-        ) from error
 
 
 def _write(model: Seq2Seq, layout: Layout, quantization: str | None, folder: Path) -> None:
     from keras_transformer.serving.ctranslate2.weights import transformer_spec
 
-    vocabularies = Vocabularies.of(model, layout)
+    vocabularies = _Vocabularies.of(model, layout)
     trial = _Trial(model, layout, vocabularies)
-    # Float32 goes first in any case: rounding could hide a small fault in the conversion.
-    for stored in dict.fromkeys(["float32", quantization or "float32"]):
+    for stored in other_engines.stored_types(quantization):
         spec = transformer_spec(layout)
         vocabularies.register(spec, model)
         spec.validate()
         spec.optimize(stored)
         spec.save(str(folder))
         trial.check(folder, quantized=stored != "float32")
-    write_text_files(folder, model, vocabularies)
+    other_engines.save_tokenizers(folder, model)
+    framing = {
+        name: [getattr(vocabularies, name.partition("_")[0])[token] for token in ids]
+        for name, ids in other_engines.framing(model).items()
+    }
+    settings = {**framing, "options": _options(model, vocabularies.target)}
+    other_engines.write_json(folder / other_engines.SETTINGS, settings)
+
+
+def _options(model: Seq2Seq, tokens: list[str]) -> dict[str, Any]:
+    """The model's search settings that `translate_batch` has too, under its names."""
+    decoding = model.decoding
+    unused = range(getattr(model.tokenizer, "vocab_size", len(tokens)), len(tokens))
+    banned = sorted({model.pad_id, *decoding.banned_tokens, *unused})
+    cap = {"max_decoding_length": decoding.max_length} if decoding.max_length else {}
+    return {
+        "beam_size": decoding.beam_size,
+        "length_penalty": decoding.length_penalty,
+        "min_decoding_length": decoding.min_length,
+        **cap,
+        "max_input_length": model.translator.source_limit(decoding),
+        "no_repeat_ngram_size": decoding.no_repeat_ngram_size or 0,
+        "repetition_penalty": decoding.repetition_penalty,
+        "suppress_sequences": [[tokens[token]] for token in banned],
+    }
+
+
+@dataclasses.dataclass(frozen=True)
+class _Vocabularies:
+    """The engine reads and writes tokens as strings. These are each side's, by their ids."""
+
+    source: list[str]
+    target: list[str]
+
+    @classmethod
+    def of(cls, model: Seq2Seq, layout: Layout) -> "_Vocabularies":
+        return cls(
+            other_engines.token_names(model.source_tokenizer, layout.encoder.embedding.vocab_size),
+            other_engines.token_names(model.tokenizer, layout.decoder.embedding.vocab_size),
+        )
+
+    def register(self, spec: Any, model: Seq2Seq) -> None:
+        spec.register_source_vocabulary(self.source)
+        spec.register_target_vocabulary(self.target)
+        spec.config.bos_token = spec.config.decoder_start_token = self.target[model.start_id]
+        spec.config.eos_token = self.target[model.end_id]
+        # The engine would give an unknown token that is not listed an id beyond the table.
+        listed = (token for token in _UNKNOWN if token in self.source)
+        spec.config.unk_token = next(listed, self.source[0])
 
 
 class _Trial:
     """A long and a short pair of random ids, and the model's log-probabilities for them."""
 
-    def __init__(self, model: Seq2Seq, layout: Layout, vocabularies: Vocabularies) -> None:
-        inputs = named_inputs(model.input)
+    def __init__(self, model: Seq2Seq, layout: Layout, vocabularies: _Vocabularies) -> None:
+        inputs = model.replay.outline.inputs
         source_pad = layout.encoder.embedding.pad_id
         source = _ids(layout.encoder, inputs["source"].shape[1], source_pad, model.end_id)
         labels = _ids(layout.decoder, inputs["target"].shape[1], model.pad_id, model.end_id)
@@ -93,7 +128,8 @@ class _Trial:
         self._targets = [
             [vocabularies.target[t] for t in row if t != model.pad_id][:-1] for row in labels
         ]
-        self._expected = _log_probs(model, source, labels)
+        log_probs = other_engines.own_log_probs(model.replay, {"source": source}, labels)
+        self._expected = log_probs[labels != model.pad_id]
         self._half = any("16" in layer.compute_dtype for layer in model.layers)
 
     def check(self, folder: Path, quantized: bool) -> None:
@@ -101,14 +137,8 @@ class _Trial:
 
         engine = ctranslate2.Translator(str(folder), "cpu", compute_type="float32", intra_threads=1)
         results = engine.score_batch(self._sources, self._targets)
-        gaps = np.abs(np.concatenate([result.log_probs for result in results]) - self._expected)
-        size = max(np.abs(self._expected).mean(), 1.0)
-        gap, allowed = (gaps.mean(), _ROUNDED) if quantized or self._half else (gaps.max(), _EXACT)
-        if not gap <= allowed * size:
-            raise ExportError(
-                f"CTranslate2's log-probabilities differ from the model's by {gap:.3g}"
-                f"{' once quantized' if quantized else ''}. Nothing was published."
-            )
+        found = np.concatenate([result.log_probs for result in results])
+        other_engines.compare("CTranslate2", found, self._expected, quantized or self._half)
 
 
 def _ids(stack: Stack, declared: int | None, pad_id: int | None, end_id: int) -> np.ndarray:
@@ -124,13 +154,3 @@ def _ids(stack: Stack, declared: int | None, pad_id: int | None, end_id: int) ->
         ids[0, -1] = ids[1, short - 1] = end_id
     ids[1, short:] = pad_id
     return ids.astype("int32")
-
-
-def _log_probs(model: Seq2Seq, source: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """Of the real labels, row after row. One eager pass is quicker than compiling `score`."""
-    target = np.pad(labels, [(0, 0), (1, 0)], constant_values=model.start_id)[:, :-1]
-    named = {"source": source, "target": target}
-    inputs = named if isinstance(model.input, dict) else [named[x.name] for x in model.inputs]
-    with keras.device("cpu:0"):  # A GPU's TF32 products are too coarse to compare with.
-        log_probs = ops.convert_to_numpy(ops.log_softmax(ops.cast(model(inputs), "float32")))
-    return np.take_along_axis(log_probs, labels[..., None], 2)[..., 0][labels != model.pad_id]

@@ -13,18 +13,17 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_transformer.decoding.replay.graph import Call, named_inputs, producer
+from keras_transformer.decoding.replay.graph import Call, producer
 from keras_transformer.errors import InputError
 from keras_transformer.layers.blocks import DecoderBlock, EncoderBlock
 from keras_transformer.layers.embedding import PositionalEmbedding, TokenEmbedding
 from keras_transformer.layers.positions import AlibiBias, PositionEncoding, RelativePositionBias
 from keras_transformer.layers.residual import RMSNormalization
-from keras_transformer.model.assets import TextAssets
 from keras_transformer.model.seq2seq import Seq2Seq
 
 _NORMS = (keras.layers.LayerNormalization, RMSNormalization)
 _EMBEDDINGS = (TokenEmbedding, PositionalEmbedding)
-_IDLE = (keras.layers.Dropout, keras.layers.SpatialDropout1D, keras.layers.Identity, TextAssets)
+_IDLE = (keras.layers.Dropout, keras.layers.SpatialDropout1D, keras.layers.Identity)
 _LOGIT_BIAS = "keras_transformer>LogitBias"  # By name: `serving` may not import `pretrained`.
 _PADDING_MASKS = ("mask", "inputs_mask", "memory_mask")
 
@@ -72,13 +71,15 @@ def refusal(layer: Any, reason: str) -> InputError:
 
 
 def read_layout(model: Seq2Seq) -> Layout:
-    inputs = named_inputs(model.input)
+    inputs = model.replay.outline.inputs
     if set(inputs) != {"source", "target"}:
         raise InputError(
             "The CTranslate2 export takes an encoder-decoder model with the inputs 'source' and "
             f"'target' and no others. Received: {sorted(inputs)}"
         )
-    walk = _Walk(model.outputs[0])
+    walk = _Walk(model.replay.outline.logits)
+    if getattr(walk.layer, "activation", None) is keras.activations.softmax:
+        walk.take(keras.layers.Activation)  # The engine ends with a softmax of its own.
     is_biased = keras.saving.get_registered_name(type(walk.layer)) == _LOGIT_BIAS
     logit_bias = walk.take(type(walk.layer)) if is_biased else None
     projection = walk.need(keras.layers.Dense, *_EMBEDDINGS, role="a Dense or a reversed embedding")
@@ -218,8 +219,12 @@ def check_options(layout: Layout) -> None:
     _check_norms(layout)
     if layout.encoder.embedding.pad_id is None:
         raise refusal(layout.encoder.embedding, "with `pad_id=None`, padding would be attended to")
-    if getattr(layout.projection, "activation", None) not in (None, keras.activations.linear):
-        raise refusal(layout.projection, "the logits can have no `activation`")
+    logits = getattr(layout.projection, "units", None) or layout.projection.vocab_size
+    if logits != (ids := layout.decoder.embedding.vocab_size):
+        raise refusal(layout.projection, f"it gives {logits} logits, but the target has {ids} ids")
+    harmless = (None, keras.activations.linear, keras.activations.softmax)
+    if getattr(layout.projection, "activation", None) not in harmless:
+        raise refusal(layout.projection, "the logits can have no `activation` but softmax")
 
 
 def activation_name(block: Any) -> str:

@@ -136,8 +136,6 @@ def _set_logits(decoder: Any, layout: Layout) -> None:
         weight, bias = _matrix(projection)
     else:
         weight, bias = _array(projection.embeddings), np.zeros(projection.vocab_size, "float32")
-    if len(weight) != (rows := layout.decoder.embedding.vocab_size):
-        raise refusal(projection, f"it gives {len(weight)} logits, but the target has {rows} ids")
     if layout.logit_bias is not None:
         bias = bias + _array(layout.logit_bias.bias)
     _set_linear(decoder.projection, (weight, bias))

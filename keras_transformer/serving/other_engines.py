@@ -1,0 +1,126 @@
+"""What the exports for CTranslate2 and LiteRT share.
+
+Each is one folder, with the tokenizers' files beside the model, since neither engine reads text.
+It appears whole, and only once its engine has given the model's log-probabilities.
+"""
+
+import contextlib
+import errno
+import importlib
+import json
+import shutil
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from keras_transformer.decoding.replay.replay import Replay
+from keras_transformer.errors import ExportError, InputError
+from keras_transformer.model.seq2seq import Seq2Seq
+from keras_transformer.paths import PARTIAL, sync
+from keras_transformer.text.tokenizers.base import BaseTokenizer
+from keras_transformer.text.tokenizers.keras_nlp import KerasNLPTokenizer
+
+SETTINGS = "translation.json"
+
+_EXACT, _ROUNDED = 1e-3, 0.1  # The gap allowed, as a share of the mean log-probability.
+
+
+def require(module: str, engine: str, extra: str) -> None:
+    try:
+        importlib.import_module(module)
+    except ImportError as error:
+        raise InputError(
+            f"This needs {engine}, which cannot be imported ({error}). In a clone of this "
+            f'project, run `pip install ".[{extra}]"`.'
+        ) from error
+
+
+@contextlib.contextmanager
+def new_folder(folder: Path) -> Iterator[Path]:
+    """Gives a folder to fill, which then takes the name `folder` in one step."""
+    taken = InputError(f"{folder} already exists. Give a folder that is new or empty.")
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise taken
+    final = folder.resolve()
+    staged = final.with_name(f"{PARTIAL}{uuid.uuid4().hex}")
+    staged.mkdir(parents=True)
+    try:
+        yield staged
+        for written in (*staged.rglob("*"), staged):
+            sync(written)
+        staged.rename(final)  # This replaces an empty folder, and no other.
+        sync(final.parent)
+    except OSError as error:
+        if error.errno in (errno.ENOTEMPTY, errno.EEXIST, errno.ENOTDIR):
+            raise taken from error
+        raise
+    finally:
+        shutil.rmtree(staged, ignore_errors=True)
+
+
+def stored_types(quantization: str | None) -> list[str]:
+    """Float32 is tried first in any case: rounding could hide a small fault in the conversion."""
+    return list(dict.fromkeys(["float32", quantization or "float32"]))
+
+
+def own_log_probs(replay: Replay, source: dict[str, np.ndarray], labels: np.ndarray) -> np.ndarray:
+    """Of each label, `[batch, time]`. One eager pass is quicker than compiling `score`."""
+    with keras.device("cpu:0"):  # A GPU's TF32 products are too coarse to compare with.
+        tensors = {
+            name: ops.convert_to_tensor(array, replay.source.inputs[name].dtype)
+            for name, array in source.items()
+        }
+        logits = ops.cast(replay.logits(tensors, ops.convert_to_tensor(labels)), "float32")
+        log_probs = ops.convert_to_numpy(ops.log_softmax(logits))
+    return np.take_along_axis(log_probs, labels[..., None], 2)[..., 0]
+
+
+def compare(engine: str, found: np.ndarray, expected: np.ndarray, rounded: bool) -> None:
+    """Every log-probability must be close; with `rounded` weights or sums, they must on average."""
+    gaps = np.abs(found - expected)
+    gap, allowed = (gaps.mean(), _ROUNDED) if rounded else (gaps.max(), _EXACT)
+    if not gap <= allowed * max(np.abs(expected).mean(), 1.0):
+        raise ExportError(
+            f"{engine}'s log-probabilities differ from the model's by {gap:.3g}"
+            f"{' at reduced precision' if rounded else ''}. Nothing was published."
+        )
+
+
+def token_names(tokenizer: BaseTokenizer | None, size: int) -> list[str]:
+    """A name for each row of a table, in the order of the ids."""
+    if tokenizer is None:
+        return [str(token) for token in range(size)]
+    ids = range(tokenizer.vocab_size)
+    if isinstance(tokenizer, KerasNLPTokenizer):  # As its own files spell them.
+        pieces = [tokenizer.tokenizer.id_to_token(token) for token in ids]
+    else:
+        pieces = tokenizer.pieces(ids)
+    return pieces + [f"<unused {token}>" for token in range(len(pieces), size)]
+
+
+def save_tokenizers(folder: Path, model: Seq2Seq) -> None:
+    for side, tokenizer in {"source": model.source_tokenizer, "target": model.tokenizer}.items():
+        if tokenizer is not None:
+            (files := folder / f"{side}_tokenizer").mkdir()
+            owner = tokenizer.tokenizer if isinstance(tokenizer, KerasNLPTokenizer) else tokenizer
+            owner.save_assets(str(files))
+
+
+def framing(model: Seq2Seq) -> dict[str, list[int]]:
+    """The ids that open and close a source, and those that open a target."""
+    reader, writer = model.source_tokenizer, model.tokenizer
+    return {
+        "source_start": list(getattr(reader, "source_start", ())),
+        "source_end": list(getattr(reader, "source_end", ())),
+        "target_start": list(getattr(writer, "target_start", ())),
+    }
+
+
+def write_json(path: Path, value: Any) -> None:
+    text = json.dumps(value, indent=2, ensure_ascii=False, default=lambda x: x.item())
+    path.write_text(text + "\n", "utf-8")
