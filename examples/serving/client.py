@@ -17,6 +17,7 @@ STATUSES = {
     6: "the request was over its limit: lower --batch-size",
     7: "the model has no answer",
     8: "it asked for more work than the export allows, and was cut short",
+    9: "some of it is outside the model's vocabulary",
 }
 
 

@@ -71,10 +71,10 @@ for texts in (["three " * 2**23], [*ordinary, "three " * 2**18], ["one two"] * 1
 KILLED_EXPORT = """
 import os, signal, sys
 import keras_transformer as kt
-from keras_transformer.serving import export
+from keras_transformer.serving import publish
 from tests.decoding import graphs
 
-export._check = lambda *_: os.kill(os.getpid(), signal.SIGKILL)  # All is written by then.
+publish.verify_export = lambda *_, **__: os.kill(os.getpid(), signal.SIGKILL)  # All is written.
 kt.export(graphs.language_model(), sys.argv[1], signatures=[], beam_size=1)
 """
 

@@ -19,7 +19,7 @@ from keras_transformer.serving.files import BATCHING
 from keras_transformer.serving.runtime import session
 from keras_transformer.serving.runtime.exported import open_export
 from keras_transformer.serving.runtime.saved_graph import Signature, reachable_ops, read_signatures
-from keras_transformer.serving.warm_up import Request, read_warm_up
+from keras_transformer.serving.warm_up import WarmUp, read_warm_up
 
 Outputs = dict[str, np.ndarray]
 
@@ -83,7 +83,7 @@ def verify_export(path: str | Path, repeats: int = 5) -> Verification:
     return Verification(folder, ops, result["load_seconds"], first, later, outputs)
 
 
-def _requests(folder: Path, signatures: dict[str, Signature]) -> list[Request]:
+def _requests(folder: Path, signatures: dict[str, Signature]) -> list[WarmUp]:
     requests = read_warm_up(folder)
     if odd := sorted({request.signature for request in requests} ^ signatures.keys()):
         raise InputError(f"The export at {folder} has {odd} in its graph or warm-up, not in both.")
@@ -123,7 +123,7 @@ def _run_elsewhere(folder: Path, ops: list[str], runs: list[Any]) -> dict[str, A
     return result
 
 
-def _check_outputs(request: Request, outputs: Outputs) -> None:
+def _check_outputs(request: WarmUp, outputs: Outputs) -> None:
     count = len(next(iter(request.inputs.values())))
     for name, array in outputs.items():
         where = f"`{name}` of `{request.signature}`"
