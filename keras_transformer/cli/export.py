@@ -1,4 +1,4 @@
-"""Write the next numbered SavedModel for TF Serving, or a model for CTranslate2."""
+"""Write the next numbered SavedModel for TF Serving, or a model for CTranslate2 or LiteRT."""
 
 import argparse
 import json
@@ -23,7 +23,9 @@ _ABOUT_MEBIBYTES = 16
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model(parser)
     parser.add_argument("--out", required=True, metavar="DIR", help="such as saved_models/en_de")
-    parser.add_argument("--format", choices=("savedmodel", "ctranslate2"), default="savedmodel")
+    parser.add_argument(
+        "--format", choices=("savedmodel", "ctranslate2", "litert"), default="savedmodel"
+    )
     saved = parser.add_argument_group("a SavedModel")
     saved.add_argument(
         "--signatures",
@@ -44,18 +46,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="X",
         help="a row may ask for X times the work of ordinary text of its size (default: 30)",
     )
-    other = parser.add_argument_group("CTranslate2")
+    other = parser.add_argument_group("CTranslate2 and LiteRT")
     other.add_argument("--quantization", metavar="TYPE", help="such as int8 (default: none)")
 
 
 def run(arguments: argparse.Namespace) -> None:
-    write = _ctranslate2 if arguments.format == "ctranslate2" else _saved_model
+    write = _saved_model if arguments.format == "savedmodel" else _for_another_engine
     print(f"Exported to {write(arguments)}")
 
 
 def _saved_model(arguments: argparse.Namespace) -> Path:
     if arguments.quantization is not None:
-        raise InputError("--quantization needs --format ctranslate2.")
+        raise InputError("--quantization needs --format ctranslate2 or litert.")
     about = None if arguments.about is None else _read_about(arguments.about)
     sampling = {k.removeprefix("sample_"): v for k, v in given(arguments, _SAMPLING).items()}
     model = open_model(arguments.model, needs_text=False)
@@ -63,12 +65,15 @@ def _saved_model(arguments: argparse.Namespace) -> Path:
     return library().export(model, arguments.out, sampling=sampling, about=about, **options)
 
 
-def _ctranslate2(arguments: argparse.Namespace) -> Path:
-    others = given(arguments, [*_SAMPLING, *_PASSED_ON, "about"])
-    for name in decoding_options(arguments) | others:
+def _for_another_engine(arguments: argparse.Namespace) -> Path:
+    options = decoding_options(arguments)
+    for name in given(arguments, [*_SAMPLING, *_PASSED_ON, "about", "n_best"]):
+        raise InputError(f"{flag(name)} is for a SavedModel, not for --format {arguments.format}.")
+    for name in options if arguments.format == "ctranslate2" else ():
         raise InputError(f"{flag(name)} is for a SavedModel. CTranslate2 takes options as it runs.")
-    model = open_model(arguments.model, needs_text=False)
-    return library().export_ctranslate2(model, arguments.out, quantization=arguments.quantization)
+    model, kt = open_model(arguments.model, needs_text=False), library()
+    write = kt.export_litert if arguments.format == "litert" else kt.export_ctranslate2
+    return write(model, arguments.out, arguments.quantization, **options)
 
 
 def _read_about(name: str) -> dict[str, Any]:

@@ -144,6 +144,7 @@ def test_evaluate_agrees_with_sacrebleu(run):
         ("export .", "required: --out"),
         ("export . --out m --quantization int8", "needs --format ctranslate2"),
         ("export . --out m --format ctranslate2 --beam-size 2", "--beam-size is for a SavedModel"),
+        ("export . --out m --format litert --xla", "--xla is for a SavedModel"),
         ("export . --out m --about en", "en is not JSON"),
         ("export . --out m --about deep.json", "deep.json is nested too deeply"),
         ("export . --out m --about long.json", "over 16 MiB"),
@@ -165,6 +166,9 @@ def test_the_exports_flags_reach_the_function(run, monkeypatch, translator):
     run("export model.keras --out m --work-budget 90 --xla --sample-top-k 3 --n-best 2")
     named = {"work_budget": 90, "xla": True, "sampling": {"top_k": 3}, "n_best": 2, "about": None}
     assert calls == [((translator, "m"), named)]
+    monkeypatch.setattr(kt, "export_litert", kt.export, raising=False)
+    run("export model.keras --out m --format litert --quantization int8 --max-source-length 9")
+    assert calls[1:] == [((translator, "m", "int8"), {"max_source_length": 9})]
 
 
 def test_attention_draws_what_it_is_asked_for(run, tmp_path):

@@ -1,0 +1,191 @@
+"""Writes a model as a folder for LiteRT, once the interpreter has answered as the model does.
+
+Importing this file imports neither the interpreter nor TensorFlow's converter.
+"""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_transformer.backend.tensors import nested_layers, require_tensorflow
+from keras_transformer.decoding.engine import LENGTH_ALLOWANCE
+from keras_transformer.decoding.options import DecodingOptions
+from keras_transformer.decoding.replay.inputs import Arrays, SourceInputs
+from keras_transformer.decoding.replay.replay import Replay
+from keras_transformer.errors import ExportError, InputError, cause, check_choice
+from keras_transformer.model.seq2seq import Seq2Seq
+from keras_transformer.paths import local_path
+from keras_transformer.serving import other_engines
+
+MODEL = "model.tflite"
+
+_SOURCE_LENGTH = 64  # Every source costs what the longest does, so the default is a sentence's.
+# Each step copies the whole cache, which holds `beam_size` times `max_length` positions.
+_MOST = {"beam_size": 16, "max_source_length": 4096, "max_length": 2048}
+_NOT_CARRIED = ("n_best", "temperature", "top_k", "top_p", "seed")
+
+
+def export_litert(
+    model: keras.Model, path: str | Path, quantization: str | None = None, **options: Any
+) -> Path:
+    """Writes the model, with its vocabularies, for the LiteRT interpreter and its built-in ops.
+
+    The file has an `encode` and a `step` signature of fixed shapes, on which a client searches.
+    The folder appears only once the interpreter's log-probabilities have matched the model's.
+
+    Args:
+        model: An encoder-decoder `Seq2Seq` that masks its padding and decodes with a cache, or a
+            plain model that `Seq2Seq.from_model` takes.
+        path: A folder that is new or empty.
+        quantization: `"int8"` stores the weights in 8 bits. By default they are `"float32"`.
+        **options: See `DecodingOptions`; they are written down for the client. Three also fix
+            the shapes: `beam_size` (at most 16), `max_source_length` (by default 64, at most
+            4,096) and `max_length` (by default the cap of the longest source, at most 2,048).
+
+    Returns:
+        The folder.
+    """
+    check_choice("quantization", quantization, (None, "float32", "int8"))
+    require_tensorflow("Exporting", "Save the model, and export it with KERAS_BACKEND=tensorflow.")
+    other_engines.require("ai_edge_litert", "LiteRT", extra="litert")
+    from keras_transformer.serving.litert.converter import Converter
+
+    model = model if isinstance(model, Seq2Seq) else Seq2Seq.from_model(model)
+    _check_model(model.replay)
+    sizes = _Sizes.of(model, options)
+    folder = local_path(path)
+    with other_engines.new_folder(folder) as staged:
+        trial = _Trial(model.replay, sizes)
+        converter = Converter(model.replay, trial.shapes, sizes.rows, sizes.output)
+        for stored in other_engines.stored_types(quantization):
+            content = converter.convert(int8=stored == "int8")
+            other_engines.compare("LiteRT", trial.run(content), trial.expected, stored == "int8")
+        (staged / MODEL).write_bytes(content)
+        _write_text_files(staged, model, sizes)
+    return folder
+
+
+def _check_model(replay: Replay) -> None:
+    def refusal(reason: str) -> InputError:
+        return InputError(f"The LiteRT export {reason}. The SavedModel export has no such limit.")
+
+    if replay.decoder_only:
+        raise refusal("takes an encoder-decoder model, and this one has no source")
+    for layer in nested_layers(replay.model):
+        if layer.quantization_mode or "16" in layer.compute_dtype:
+            raise refusal(
+                f"takes a float32 model, and '{layer.name}' is {layer.dtype_policy.name}. Export "
+                "the model as it is in float32, and use `quantization` to make it small"
+            )
+    if not replay.verdict.cacheable:
+        raise refusal("needs a model that decodes with a cache; a warning says why this one cannot")
+    if not replay.verdict.ignores_padding:
+        raise refusal("pads every source to one length, and this model's answers depend on padding")
+
+
+@dataclasses.dataclass(frozen=True)
+class _Sizes:
+    """The file's fixed sizes, and the options that they come from."""
+
+    options: DecodingOptions
+    rows: int
+    source: int
+    output: int
+
+    @classmethod
+    def of(cls, model: Seq2Seq, changes: dict[str, Any]) -> "_Sizes":
+        usual = min(_SOURCE_LENGTH, model.decoding.max_source_length)
+        options = model.translator.options({"max_source_length": usual, **changes})
+        if options.samples or any(changes.get(name) is not None for name in _NOT_CARRIED):
+            raise InputError(
+                f"A LiteRT export is searched for one best output. Unset {', '.join(_NOT_CARRIED)}."
+            )
+        declared = model.replay.source.inputs["source"].shape[1:2]
+        source = next(filter(None, declared), model.translator.source_limit(options))
+        cap = max(int(source * options.max_length_ratio), options.min_length) + LENGTH_ALLOWANCE
+        longest = min(filter(None, [_MOST["max_length"], model.replay.max_target_length]))
+        output = options.max_length or min(cap, longest)
+        for (name, most), size in zip(
+            _MOST.items(), (options.beam_size, source, output), strict=True
+        ):
+            if size > most:
+                raise InputError(
+                    f"A LiteRT export takes a `{name}` of at most {most:,}. Received: {size:,}"
+                )
+        return cls(options, options.beam_size, source, output)
+
+
+class _Trial:
+    """Random sources, the longest and a padded one, with a random target for each hypothesis."""
+
+    def __init__(self, replay: Replay, sizes: _Sizes) -> None:
+        rng = np.random.default_rng(0)
+        full = replay.source.sample(1, sizes.source, rng)
+        short, padded = _shortened(replay.source, full, (sizes.source + 2) // 3)
+        sources, self._sources = [full, short], [full, padded]
+        self.shapes = {name: array.shape for name, array in full.items()}
+        real = np.delete(np.arange(replay.graph.vocab_size, dtype="int32"), replay.ids.pad_id)
+        self._labels: Any = rng.choice(real, (sizes.rows, sizes.output))
+        self._start_id = replay.ids.start_id
+        self.expected = np.array(
+            [
+                [other_engines.own_log_probs(replay, source, row[None])[0] for row in self._labels]
+                for source in sources
+            ]
+        )
+
+    def run(self, content: bytes) -> np.ndarray:
+        """The interpreter's log-probability of each label: `[sources, rows, time]`."""
+        from ai_edge_litert.interpreter import Interpreter
+
+        try:
+            interpreter = Interpreter(model_content=content, num_threads=1)
+            encode, step = map(interpreter.get_signature_runner, ("encode", "step"))
+            return np.array([self._follow(step, encode(**source)) for source in self._sources])
+        except (RuntimeError, ValueError) as error:
+            raise ExportError(f"LiteRT failed: {cause(error)}. Nothing was published.") from error
+
+    def _follow(self, step: Any, state: dict[str, np.ndarray]) -> np.ndarray:
+        """The hypotheses move up one row at every step, as if they overtook each other."""
+        details = step.get_input_details()
+        state = {name: np.zeros(x["shape"], x["dtype"]) for name, x in details.items()} | state
+        rows, found = np.arange(len(self._labels), dtype="int32"), np.zeros(self._labels.shape)
+        read = np.pad(self._labels, [(0, 0), (1, 0)], constant_values=self._start_id)
+        for index in range(self._labels.shape[1]):
+            order = np.roll(rows, index)
+            state["tokens"], state["parents"] = read[order, index], np.roll(rows, 1)
+            state["index"][0] = index
+            state |= step(**state)
+            found[order, index] = state.pop("log_probs")[rows, self._labels[order, index]]
+        return found
+
+
+def _shortened(inputs: SourceInputs, source: Arrays, length: int) -> tuple[Arrays, Arrays]:
+    """The start of a source: as the model gets it, and as a client pads it."""
+    short, padded = dict(source), dict(source)
+    for name in {*inputs.timed, *(["source"] if inputs.takes_ids else [])}:
+        short[name], padded[name] = source[name][:, :length], source[name].copy()
+        padded[name][:, length:] = inputs.pad_value if name == "source" else 0
+    return short, padded
+
+
+def _write_text_files(folder: Path, model: Seq2Seq, sizes: _Sizes) -> None:
+    """What a client needs besides the model. All tokens in the settings are ids."""
+    reader, writer = model.source_tokenizer, model.tokenizer
+    for side, tokenizer in {"source": reader, "target": writer}.items():
+        if tokenizer is not None:
+            names = other_engines.token_names(tokenizer, tokenizer.vocab_size)
+            other_engines.write_json(folder / f"{side}_vocabulary.json", names)
+    other_engines.save_tokenizers(folder, model)
+    options = dataclasses.asdict(sizes.options.replace(max_source_length=sizes.source))
+    settings = {
+        **model.replay.ids._asdict(),
+        "source_padding": model.replay.source.pad_value,
+        **other_engines.framing(model),
+        "output_tokens": sizes.output,
+        "options": {name: value for name, value in options.items() if name not in _NOT_CARRIED},
+    }
+    other_engines.write_json(folder / other_engines.SETTINGS, settings)
