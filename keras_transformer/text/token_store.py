@@ -43,7 +43,7 @@ class TokenStore:
         self._empty, self._overlong, self._unknown = Skipped(), Skipped(), Skipped()
         self.pairs_read = self.source_tokens = self.target_tokens = 0
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
-        weakref.finalize(self, self._file.close)
+        weakref.finalize(self, self._file.close).atexit = False  # Prefetching may still read it.
         runs = self._write(pairs)
         self._lengths, counts, self._offsets = runs[np.argsort(runs[:, 0], kind="stable")].T
         self._starts = np.concatenate([[0], np.cumsum(counts)])

@@ -12,7 +12,6 @@ import pytest
 
 import keras_transformer as kt
 from keras_transformer.text.tokenizers.base import frame_sources, frame_targets
-from keras_transformer.text.tokenizers.vectorizer import VectorizerTokenizer
 from keras_transformer.text.tokenizers.wrapping import as_tokenizer, as_tokenizers
 from tests import support
 
@@ -114,7 +113,7 @@ def test_a_target_has_its_start_and_end_words_once(standardize, texts):
 def test_ids_come_back_as_text(split, text, pieces):
     vocabulary = ["^", "$", "ab", "a", "b", "c", " "]
     layer = Vectorization(standardize=None, split=split, vocabulary=vocabulary)
-    tokenizer = VectorizerTokenizer.from_layer(layer, "^", "$")
+    tokenizer = kt.VectorizerTokenizer.from_layer(layer, "^", "$")
     (ids,) = tokenizer.encode([text])
     assert tokenizer.pieces([2, *ids]) == ["^", *pieces]
     assert tokenizer.decode([[2, *ids, 3, 4, 0], [1], []]) == [text, "[UNK]", ""]
@@ -171,7 +170,7 @@ def test_a_function_of_more_than_plain_ops_is_found_by_its_registered_name(monke
         tokenizer = as_tokenizer(Vectorization(standardize=branches, vocabulary=["A"]))
         assert reloaded(tokenizer, tmp_path).encode(["a b"]) == [[2, 1]]
     with pytest.raises(kt.InputError, match="'mine>branches'.*import the module"):
-        VectorizerTokenizer.from_config(tokenizer.get_config())
+        kt.VectorizerTokenizer.from_config(tokenizer.get_config())
 
 
 def test_a_stored_function_that_would_reach_a_file_is_refused():
@@ -181,7 +180,7 @@ def test_a_stored_function_that_would_reach_a_file_is_refused():
     for ops, message in [(graph.SerializeToString(), "uses ReadFile"), (b"junk", "damaged")]:
         config["standardize"]["ops"] = base64.b64encode(ops).decode()
         with pytest.raises(kt.InputError, match=message):
-            VectorizerTokenizer.from_config(config)
+            kt.VectorizerTokenizer.from_config(config)
 
 
 @pytest.fixture(scope="module")
