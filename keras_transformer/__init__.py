@@ -14,7 +14,7 @@ from keras_transformer.errors import (
     InputError,
     TrainingError,
 )
-from keras_transformer.fitting.exact_fit import ExactFit
+from keras_transformer.fitting.exact_fit import ExactFit, ExactModel, ExactSequential
 from keras_transformer.fitting.loss import Perplexity, SequenceLoss, TokenAccuracy
 from keras_transformer.fitting.schedule import WarmupSchedule
 from keras_transformer.inspection.maps import Alignment, AttentionMaps
@@ -41,6 +41,7 @@ from keras_transformer.pretrained.importing import import_pretrained
 from keras_transformer.pretrained.logit_bias import LogitBias
 from keras_transformer.serving.ctranslate2.export import export_ctranslate2
 from keras_transformer.serving.export import export
+from keras_transformer.serving.litert.export_litert import export_litert
 from keras_transformer.serving.runtime.exported import ExportedModel
 from keras_transformer.serving.runtime.verify import Verification, verify_export
 from keras_transformer.status import Status, Translation
@@ -68,6 +69,8 @@ __all__ = [
     "DecodingWarning",
     "EncoderBlock",
     "ExactFit",
+    "ExactModel",
+    "ExactSequential",
     "ExportError",
     "ExportedModel",
     "FeedForward",
@@ -105,6 +108,7 @@ __all__ = [
     "convert_layer",
     "export",
     "export_ctranslate2",
+    "export_litert",
     "import_pretrained",
     "load_model",
     "make_dataset",

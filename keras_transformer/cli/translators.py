@@ -11,7 +11,7 @@ from keras_transformer.cli.startup import library
 from keras_transformer.errors import InputError
 from keras_transformer.paths import local_path, model_export
 from keras_transformer.serving.files import DEFAULT
-from keras_transformer.status import REMARKS, Reply, Status, Translation
+from keras_transformer.status import REMARKS, Reply, Status
 
 if TYPE_CHECKING:
     from keras_transformer.model.seq2seq import Seq2Seq
@@ -52,13 +52,6 @@ def open_replies(
         return replies
 
     return numbered
-
-
-def open_translator(
-    arguments: argparse.Namespace, warn: bool = True
-) -> Callable[[Sequence[str]], list[list[Translation]]]:
-    replies = open_replies(arguments, warn)
-    return lambda texts: [reply.translations for reply in replies(texts)]
 
 
 def _report(line: int, reply: Reply, limit: int) -> None:

@@ -17,9 +17,6 @@ class WarmUp(NamedTuple):
     inputs: dict[str, np.ndarray]
 
 
-Request = WarmUp
-
-
 def write_warm_up(folder: Path, requests: list[WarmUp]) -> None:
     import tensorflow as tf
     from tensorflow_serving.apis.prediction_log_pb2 import PredictionLog

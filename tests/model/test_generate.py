@@ -160,13 +160,12 @@ def test_a_front_end_that_needs_many_frames_is_tried_on_enough():
     assert (scores.per_token < 0).all()
 
 
-def test_a_subclassed_model_is_wrapped_and_decoded_the_slow_way(model):
+def test_a_subclassed_model_is_wrapped_and_searched_alike(model):
     class Opaque(keras.Model):
         def call(self, inputs):
             return model(inputs)
 
-    with pytest.warns(kt.DecodingWarning, match="without a cache"):
-        found = kt.Seq2Seq.from_model(Opaque()).generate(SOURCE, max_length=6)
+    found = kt.Seq2Seq.from_model(Opaque()).generate(SOURCE, max_length=6)
     np.testing.assert_array_equal(found.tokens, model.generate(SOURCE, max_length=6).tokens)
 
 
