@@ -43,7 +43,10 @@ def attention_maps(
     written = _search(model, row, decoding_options) if target is None else _given(model, target)
     labels = [*prompt, *written]
     decoder_input = [model.start_id, *labels[:-1]]
-    tensors = tree.map_structure(ops.convert_to_tensor, (source, np.array([decoder_input])))
+    given, target_ids = tree.map_structure(
+        ops.convert_to_tensor, (source, np.array([decoder_input]))
+    )
+    _ = replay.verdict  # The trial settles which graph is run.
     source_side, target_side = _source_side(model, source), _target_side(model, labels)
     return AttentionMaps(
         source=source_side.pieces,
@@ -52,7 +55,7 @@ def attention_maps(
         translation=model.tokenizer and model.tokenizer.decode([written])[0],
         _source_words=source_side.words,
         _target_words=target_side.words,
-        **record_weights(replay.graph, *tensors),
+        **record_weights(replay.graph, replay.source.fitted(given), target_ids),
     )
 
 
