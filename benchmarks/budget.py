@@ -1,4 +1,4 @@
-"""What the dearest requests cost an export, beside ordinary sentences of the same total bytes."""
+"""What the costliest requests cost an export, beside ordinary sentences of the same total bytes."""
 
 import argparse
 import itertools
@@ -31,7 +31,7 @@ def main() -> None:
 
     exported = kt.ExportedModel(arguments.export, ["serving_default", "with_options"])
     lines = [line.split("\t")[0] for line in arguments.sentences.read_text("utf-8").splitlines()]
-    dearest = {"max_length": exported.card["limits"]["output_tokens"], "length_penalty": 10.0}
+    costliest = {"max_length": exported.card["limits"]["output_tokens"], "length_penalty": 10.0}
 
     def seconds(signature: str, texts: list[str], **options: Any) -> float:
         columns = {name: [value] * len(texts) for name, value in options.items()}
@@ -39,14 +39,14 @@ def main() -> None:
         exported(signature, text=texts, **columns)
         return time.process_time() - start
 
-    seconds("with_options", ["Hi."], prefix="", **dearest)
+    seconds("with_options", ["Hi."], prefix="", **costliest)
     print("| Rows | Bytes | CPU seconds | Times ordinary |\n|---|---|---|---|")
     for (name, row), size in itertools.product(ROWS.items(), SIZES):
         texts = [row] * (size // len(row))
         if total := len(row) * len(texts):
             usual = list(up_to(total, lines))
             ordinary = min(seconds("serving_default", usual) for _ in range(3))
-            cost = seconds("with_options", texts, prefix="", **dearest)
+            cost = seconds("with_options", texts, prefix="", **costliest)
             print(f"| {len(texts):,} of {name} | {total:,} | {cost:.2f} | {cost / ordinary:.0f} |")
 
 

@@ -47,7 +47,7 @@ class Reader:
         """What each output must begin with. Some tokenizers open every target."""
         if given is None:
             opening = getattr(self.tokenizer, "target_start", ())
-            return Ids.none(self.ledger.size).after(opening) if opening else None
+            return Ids.none(self.ledger.size).opened_with(opening) if opening else None
         return self._target(given, closing=())
 
     def labels(self, given: Any) -> Ids:
@@ -59,11 +59,11 @@ class Reader:
         tokenizer, limit = self.source_tokenizer, self.limits.source_tokens
         ids, cut = self._tokenized(text, tokenizer, limit)
         self.ledger.skip(ids.lengths == 0)
-        ids, closing = ids.after(tokenizer.source_start), tokenizer.source_end
+        ids, closing = ids.opened_with(tokenizer.source_start), tokenizer.source_end
         self.ledger.note(cut | (ids.lengths + len(closing) > limit), Status.SOURCE_CUT)
         if tokenizer.sequence_length:  # A TextVectorization cuts the closing ids off too.
-            return ids.before(closing).first(limit)
-        return ids.first(limit - len(closing)).before(closing)
+            return ids.closed_with(closing).first(limit)
+        return ids.first(limit - len(closing)).closed_with(closing)
 
     def _source_ids(self, given: Ids) -> Ids:
         ids = self._checked(given, self.replay.source.pad_value, self._table("source"))
@@ -83,7 +83,7 @@ class Reader:
             ids = ids.without_first(self.ledger.xp.array(starts, "int32"))
         room = max(limit - len(opening), 0)
         self.ledger.note((ids.lengths > room) | cut, Status.SOURCE_CUT)
-        return ids.last(room).after(opening)
+        return ids.last(room).opened_with(opening)
 
     def _arrays(self, given: Arrays) -> tuple[Arrays, Tensor]:
         ledger, xp, source = self.ledger, self.ledger.xp, self.replay.source
@@ -113,7 +113,7 @@ class Reader:
         limit = self.limits.output_tokens
         if isinstance(given, Text):
             ids, cut = self._tokenized(given, self.tokenizer, limit)
-            ids = ids.after(self.tokenizer.target_start).before(closing)
+            ids = ids.opened_with(self.tokenizer.target_start).closed_with(closing)
         else:
             ids = self._checked(given, self.replay.ids.pad_id, self.replay.graph.vocab_size)
             cut = False

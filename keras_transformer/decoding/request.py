@@ -94,11 +94,13 @@ class Pipeline:
         stopped_early = (steps >= stop) & (stop < job.rows["max_length"])
 
         # 4. Ids become text, and each row goes back to its place with its status.
-        outputs = ledger.with_blank(tokens, self.replay.ids.pad_id)
+        def written(tokens: Tensor) -> Tensor:
+            return self.strings.decode(self.tokenizer, tokens) if as_text else tokens
+
         return Answer(
-            ledger.spread(self.strings.decode(self.tokenizer, outputs) if as_text else outputs),
-            ledger.spread(ledger.with_blank(_finite(scores, ledger))),
-            ledger.spread(ledger.with_blank(truncated, False)),
+            ledger.spread(tokens, self.replay.ids.pad_id, then=written),
+            ledger.spread(_finite(scores, ledger)),
+            ledger.spread(truncated, False),
             ledger.final_status(~is_possible(scores[:, 0]), stopped_early),
         )
 
@@ -115,12 +117,8 @@ class Pipeline:
         job = job._replace(rows={"labels": labels.padded(self.replay.ids.pad_id)})
         per_token = self.engine.log_probs(job, own_lengths)
         score = _finite(ledger.xp.sum(per_token, axis=1), ledger)
-        return Scored(
-            per_token,
-            ledger.spread(ledger.with_blank(score)),
-            ledger.spread(ledger.with_blank(labels.lengths)),
-            ledger.final_status(~is_possible(score)),
-        )
+        status = ledger.final_status(~is_possible(score))
+        return Scored(per_token, ledger.spread(score), ledger.spread(labels.lengths), status)
 
     def open(self, request: Request, skips_empty: bool = True) -> tuple[Request, Reader]:
         """The rows that are looked at, and their reader."""

@@ -62,16 +62,14 @@ class Ids(NamedTuple):
         cells += xp.arange(batch, dtype="int32")[:, None] * time
         return Ids(xp.take(xp.reshape(values, [-1]), cells, axis=0), self.lengths - counts)
 
-    def after(self, opening: Sequence[int]) -> "Ids":
-        """With the same ids put before every row."""
+    def opened_with(self, opening: Sequence[int]) -> "Ids":
         if not opening:
             return self
         xp = library_of(self.values)
         columns = xp.zeros_like(self.lengths)[:, None] + np.array(opening, "int32")
         return Ids(xp.concatenate([columns, self.values], axis=1), self.lengths + len(opening))
 
-    def before(self, closing: Sequence[int]) -> "Ids":
-        """With the same ids put after every row."""
+    def closed_with(self, closing: Sequence[int]) -> "Ids":
         xp, ids = library_of(self.values), self
         for token in closing:
             ids = Ids(ids.padded(token, xp.shape(ids.values)[1] + 1), ids.lengths + 1)
@@ -126,21 +124,21 @@ class Ledger:
         places = self.xp.nonzero(self.wanted)[0]
         return tree.map_structure(lambda tensor: self.xp.take(tensor, places, axis=0), nest)
 
-    def with_blank(self, values: Tensor, blank: Any = 0) -> Tensor:
-        """The chosen rows' `values`, behind one more row for all that were not run."""
-        widths = [[1, 0]] + [[0, 0]] * (len(values.shape) - 1)
-        return self.xp.pad(values, widths, constant_values=blank)
+    def spread(self, values: Tensor, blank: Any = 0, then: Any = lambda values: values) -> Tensor:
+        """From a value for each chosen row to one for each row. The others get `blank`.
 
-    def spread(self, values: Tensor) -> Tensor:
-        """From the rows of `with_blank` to one for each row of the request."""
+        `then` converts the values first, and sees the blank once, however many rows need it.
+        """
         xp, wanted = self.xp, self.xp.array(self.wanted, "int32")
+        widths = [[1, 0]] + [[0, 0]] * (len(values.shape) - 1)
+        values = then(xp.pad(values, widths, constant_values=blank))
         return xp.take(values, self._whole(xp.cumsum(wanted, axis=0) * wanted, 0), axis=0)
 
     def final_status(self, failed: Tensor, stopped_early: Tensor = False) -> Tensor:
         """For every row, given what happened to the chosen ones."""
         xp, status = self.xp, self._whole(self.status, int(Status.OVER_LIMIT))
         flags = (failed, stopped_early & ~failed)
-        failed, stopped_early = (self.spread(self.with_blank(flag, False)) for flag in flags)
+        failed, stopped_early = (self.spread(flag, False) for flag in flags)
         # A source that was cut says so, even if its search was also stopped.
         stopped_early &= status != int(Status.SOURCE_CUT)
         status = xp.where(stopped_early, int(Status.OVER_BUDGET), status)

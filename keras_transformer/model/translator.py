@@ -45,6 +45,9 @@ class Translator:
 
     @property
     def tokenizer(self) -> BaseTokenizer:
+        return self._require_tokenizer()
+
+    def _require_tokenizer(self) -> BaseTokenizer:
         if self.assets.tokenizer is None:
             raise InputError(
                 "This model has no tokenizer. Pass `tokenizer=` to `Seq2Seq`, or use `generate`."
@@ -104,7 +107,7 @@ class Translator:
         self, sources: Any, prefixes: Any, options: DecodingOptions, first: int = 0
     ) -> list[Reply]:
         """`first` is the number of the first row, which its seed follows."""
-        _ = self.tokenizer
+        self._require_tokenizer()
         source = self._source(sources, is_text=self.source_tokenizer is not None)
         count = len(tree.flatten(source)[0])
         target = None if prefixes is None else self._prefixes(prefixes, count)
@@ -153,7 +156,7 @@ class Translator:
             return Scores(per_token, ops.sum(per_token, axis=1))
         source, options = self._source(source, _is_text(source)), self.assets.decoding
         if _is_text(target):
-            _ = self.tokenizer
+            self._require_tokenizer()
             labels: Text | Ids = Text(as_strings(target))
         else:
             labels = Ids.unpadded(self._target_ids("target", target, 0), self.replay.ids.pad_id)

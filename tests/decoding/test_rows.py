@@ -26,7 +26,9 @@ def test_ids_are_cut_and_framed_as_lists_are(convert, count, width):
         assert np.count_nonzero(values, axis=1).tolist() == lengths.tolist()
         return [[*row[row != 0]] for row in values]
 
-    assert listed(ids.first(2).after([7, 8]).before([5, 6])) == [[7, 8, *x[:2], 5, 6] for x in rows]
+    assert listed(ids.first(2).opened_with([7, 8]).closed_with([5, 6])) == [
+        [7, 8, *x[:2], 5, 6] for x in rows
+    ]
     assert listed(ids.last(3)) == [row[-3:] for row in rows]
     assert listed(Ids.unpadded(ids.padded(0), 0)) == rows
     assert support.numpy(ids.holds(4)).tolist() == [4 in row for row in rows]

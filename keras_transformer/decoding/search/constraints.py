@@ -13,7 +13,7 @@ from keras_transformer.backend.tensors import Tensor
 from keras_transformer.decoding.search.task import IMPOSSIBLE, State, Task, flat, flat_index
 
 # From log-probabilities [batch * width, vocab] to lower ones. Of `state.tokens`, only the first
-# `state.position` columns are filled.
+# `state.position` columns are filled. At position 0, `state.last` is the start token.
 Rule = Callable[[Tensor, State, Task], Tensor]
 
 

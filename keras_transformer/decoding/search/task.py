@@ -132,7 +132,9 @@ class State(NamedTuple):
         """The same for some of its sentences."""
         width = self.log_probs.shape[1]
         rows = flat(sentences[:, None] * width + ops.arange(width, dtype="int32"))
-        return State(self.position, *take_rows(self[1:4], rows), *take_rows(self[4:], sentences))
+        by_hypothesis = take_rows((self.last, self.tokens, self.cache), rows)
+        by_sentence = self.log_probs, self.finished, self.unfinished, self.steps
+        return State(self.position, *by_hypothesis, *take_rows(by_sentence, sentences))
 
 
 def is_possible(log_probs: Tensor) -> Tensor:
