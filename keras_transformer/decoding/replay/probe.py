@@ -25,6 +25,7 @@ _LEAST_PADDING = 3
 
 # Keras's layers that are known to treat each position alone.
 _PER_POSITION = (
+    keras.layers.Activation,
     keras.layers.Dense,
     keras.layers.Dropout,
     keras.layers.LayerNormalization,

@@ -63,6 +63,7 @@ class Replay:
         self._fixed_target = False
         self._verdict: Verdict | None = None
         self._tried_with: Any = None  # The fingerprint of the weights behind `_verdict`.
+        self._summing: tuple[list[int], Any] = [], None  # Some weights, and `_sums` of them.
         self._warned: set[str] = set()
         if self.declares_lengths and not self._known:
             with contextlib.suppress(Exception), _at_once():  # Search would report the failure.
@@ -113,7 +114,9 @@ class Replay:
         weights = self.model.weights
         if not weights or (self._known and all(self._verdict or ())):
             return len(weights)  # LoRA and quantization add some.
-        sums = concrete_values(ops.stack([ops.sum(ops.cast(w, "float32")) for w in weights]))
+        if (ids := list(map(id, weights))) != self._summing[0]:
+            self._summing = ids, loops.compile_inference(lambda unused: _sums(weights), self.model)
+        sums = concrete_values(self._summing[1](ops.zeros(1)))
         return None if sums is None else sums.tobytes()
 
     def _judge(self) -> Verdict:
@@ -225,6 +228,11 @@ class Replay:
             pad_id = self.ids.pad_id
             batch["target"] = lengthened(batch["target"], length, pad_id, self._fixed_target)
         return batch
+
+
+def _sums(weights: list[keras.Variable]) -> Tensor:
+    """Reads each weight once, which is less than one step of decoding does."""
+    return ops.stack([ops.sum(ops.cast(weight, "float32")) for weight in weights])
 
 
 def _is_value(argument: Any) -> bool:
