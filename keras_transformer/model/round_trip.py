@@ -22,6 +22,19 @@ from keras_transformer.errors import InputError, cause
 _checked: weakref.WeakKeyDictionary[Any, tuple[int, str | None]] = weakref.WeakKeyDictionary()
 
 
+def check_configs(model: keras.Model) -> None:
+    """Keras would find this out only after it has emptied the file that it is to replace."""
+    for layer in filter(_may_be_lost, model.layers):
+        try:
+            layer.get_config()
+        except NotImplementedError as error:
+            raise InputError(
+                f"Keras cannot save '{layer.name}' ({type(layer).__name__}): it, or a class in it, "
+                "needs a `get_config` that returns the arguments of `__init__`. Nothing was "
+                "written. `save_weights` and `kt.export` work without one."
+            ) from error
+
+
 def warn_of_losses(model: Any, path: Any) -> None:
     """A model is checked once, and a flat graph of our layers and Keras's not at all."""
     if not any(map(_may_be_lost, model.layers)):

@@ -19,7 +19,7 @@ from keras_transformer.fitting.token_fit import TokenFit
 from keras_transformer.layers.base import register
 from keras_transformer.layers.embedding import PositionalEmbedding, TokenEmbedding
 from keras_transformer.model.assets import check_assets, with_assets
-from keras_transformer.model.round_trip import warn_of_losses
+from keras_transformer.model.round_trip import check_configs, warn_of_losses
 from keras_transformer.model.translator import Translation, Translator
 from keras_transformer.model.wiring import Choice, Wiring, graph_of
 from keras_transformer.text.tokenizers.base import BaseTokenizer
@@ -174,6 +174,7 @@ class Seq2Seq(TokenFit, keras.Model):
         """
         if zipped is not None and not zipped and "://" not in str(filepath):
             filepath = Path(filepath).absolute()  # Keras drops the assets of a relative folder.
+        check_configs(self)
         super().save(filepath, overwrite, zipped, **kwargs)
         warn_of_losses(self, filepath)
 

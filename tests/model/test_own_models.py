@@ -107,7 +107,7 @@ def test_a_compiled_search_follows_weights_that_a_call_computes_on():
 def test_a_nested_model_runs_the_calls_of_the_flat_one():
     def layers(model):
         calls = kt.Seq2Seq.from_model(model).replay.graph.target_calls
-        return [type(call.operation) for call in calls if isinstance(call.operation, keras.Layer)]
+        return [type(call.operation) for call in calls]
 
     assert layers(layouts.nested()) == layers(layouts.flat())
 
@@ -200,6 +200,32 @@ def test_search_ignores_further_outputs_also_after_loading(tmp_path):
     assert_search_follows(loaded, lambda source, target: model([source, target])[2])
 
 
+@pytest.mark.slow
+def test_fit_trains_every_output():
+    model = with_heads()
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    model.compile(keras.optimizers.SGD(0.1), loss=dict.fromkeys(model.output_names, loss))
+    model.fit(BATCH, [SOURCE, LABELS % 5, LABELS], verbose=0)
+    assert all(numpy(model.get_layer(name).bias).any() for name in model.output_names)
+
+
+def test_a_subclass_that_was_called_on_features_takes_them():
+    class Transcriber(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.front = keras.Sequential([keras.layers.Masking(), kt.Subsampling(2, filters=8)])
+            self.embed, self.block = embedding(), kt.DecoderBlock(2, 8)
+
+        def call(self, inputs):
+            memory = self.front(inputs["frames"])
+            return self.embed(self.block(self.embed(inputs["text"]), memory), reverse=True)
+
+    theirs, frames = Transcriber(), floats(2, 7, 3)
+    expected = theirs({"frames": frames, "text": BATCH["target"]})
+    replay = kt.Seq2Seq.from_model(theirs).replay
+    assert_close(replay.logits({"source": ops.array(frames)}, ops.array(LABELS)), expected)
+
+
 def test_choices_settle_what_the_graph_does_not_show_and_are_kept(tmp_path):
     first, second = ids("first"), ids("second")
     hidden = embedding()(first) + ops.max(embedding()(second), axis=1, keepdims=True)
@@ -276,3 +302,18 @@ def sharing():
 def test_saving_says_what_keras_would_lose(make, words, tmp_path):
     with pytest.warns(UserWarning, match=f"will not load this model back whole: .*{words}"):
         kt.Seq2Seq.from_model(make()).save(tmp_path / "m.keras")
+
+
+def test_a_model_without_a_config_is_refused_before_a_file_is_replaced(tmp_path):
+    class Sized(keras.Model):
+        def __init__(self, *, size):
+            super().__init__()
+            self.embed = kt.TokenEmbedding(VOCAB, size)
+
+        def call(self, inputs):
+            return self.embed(self.embed(inputs), reverse=True)
+
+    (path := tmp_path / "m.keras").write_text("an earlier model")
+    with pytest.raises(kt.InputError, match=r"\(Sized\).*needs a `get_config`"):
+        kt.Seq2Seq.from_model(Sized(size=4)).save(path)
+    assert path.read_text() == "an earlier model"
