@@ -15,7 +15,7 @@ from pathlib import Path
 from harness import positive, print_table, progress, versions
 
 import keras_transformer as kt
-from keras_transformer.serving.litert.export_litert import MODEL, export_litert
+from keras_transformer.serving.litert.export_litert import MODEL
 from keras_transformer.text.quality import corpus_scores
 
 CLIENT = Path(__file__).parents[1] / "examples" / "litert" / "translate.py"
@@ -49,7 +49,7 @@ def measure(
     def exported(stored: str) -> dict[str, str]:
         progress(f"Exporting {stored} with a beam of {beam_size}")
         with tempfile.TemporaryDirectory() as name:
-            folder = export_litert(model, name, stored, beam_size=beam_size)
+            folder = kt.export_litert(model, name, stored, beam_size=beam_size)
             client = runpy.run_path(str(CLIENT))["Translator"](folder, threads)
             found = timed(lambda text: client.translate(text)[0], texts)
             return row(f"LiteRT, {stored}", (folder / MODEL).stat().st_size, *found)

@@ -166,7 +166,7 @@ def test_the_exports_flags_reach_the_function(run, monkeypatch, translator):
     run("export model.keras --out m --work-budget 90 --xla --sample-top-k 3 --n-best 2")
     named = {"work_budget": 90, "xla": True, "sampling": {"top_k": 3}, "n_best": 2, "about": None}
     assert calls == [((translator, "m"), named)]
-    monkeypatch.setattr(kt, "export_litert", kt.export, raising=False)
+    monkeypatch.setattr(kt, "export_litert", kt.export)
     run("export model.keras --out m --format litert --quantization int8 --max-source-length 9")
     assert calls[1:] == [((translator, "m", "int8"), {"max_source_length": 9})]
 

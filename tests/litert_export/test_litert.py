@@ -10,7 +10,6 @@ import pytest
 from keras import ops
 
 import keras_transformer as kt
-from keras_transformer.serving.litert.export_litert import export_litert
 from tests import support
 from tests.decoding import graphs
 from tests.pretrained import checkpoints
@@ -31,7 +30,7 @@ def client():
 
 @pytest.fixture(scope="module")
 def folder(translator, tmp_path_factory):
-    return export_litert(translator, tmp_path_factory.mktemp("litert"), max_source_length=8)
+    return kt.export_litert(translator, tmp_path_factory.mktemp("litert"), max_source_length=8)
 
 
 @pytest.fixture(scope="module")
@@ -39,7 +38,7 @@ def untrained(tmp_path_factory):
     """A model whose hypotheses are close, so that they overtake each other, and its export."""
     keras.utils.set_random_seed(0)
     model = graphs.model_of(graphs.around())
-    return model, export_litert(model, tmp_path_factory.mktemp("litert"), max_source_length=6)
+    return model, kt.export_litert(model, tmp_path_factory.mktemp("litert"), max_source_length=6)
 
 
 def assert_same_search(client, model, folder, sources, **options):
@@ -102,7 +101,7 @@ def test_the_client_translates_without_tensorflow_and_reports_a_long_line(folder
 
 
 def test_int8_is_smaller_and_translates(client, translator, folder, tmp_path):
-    small = export_litert(translator, tmp_path, "int8", max_source_length=8, beam_size=1)
+    small = kt.export_litert(translator, tmp_path, "int8", max_source_length=8, beam_size=1)
     saved = (folder / "model.tflite").stat().st_size - (small / "model.tflite").stat().st_size
     assert saved > translator.count_params()
     assert client["Translator"](small).translate("three one") == ("drei eins", [])
@@ -114,7 +113,9 @@ def test_one_large_row_does_not_make_an_int8_table_coarse(client, tmp_path):
     hidden = kt.DecoderBlock(2, 8)(embed(target), kt.EncoderBlock(2, 8)(embed(source)))
     model = kt.Seq2Seq({"source": source, "target": target}, keras.layers.Dense(VOCAB)(hidden))
     embed.embeddings.assign(embed.embeddings.numpy() * np.array([1] * 79 + [1000])[:, None])
-    found = client["Searcher"](export_litert(model, tmp_path, "int8", **SMALL)).search(SOURCES[0])
+    found = client["Searcher"](kt.export_litert(model, tmp_path, "int8", **SMALL)).search(
+        SOURCES[0]
+    )
     total = model.score(SOURCES[:1], [found.tokens]).per_sentence[0]
     assert found.score == pytest.approx(total / ((5 + len(found.tokens)) / 6) ** 0.6, abs=0.03)
 
@@ -156,7 +157,9 @@ GRAPHS = {
 @pytest.mark.parametrize("name", GRAPHS)
 def test_a_users_graph_answers_alike(client, tmp_path, name):
     model = graphs.model_of(GRAPHS[name])
-    assert_same_search(client, model, export_litert(model, tmp_path, beam_size=2, **SMALL), SOURCES)
+    assert_same_search(
+        client, model, kt.export_litert(model, tmp_path, beam_size=2, **SMALL), SOURCES
+    )
 
 
 def test_a_tutorials_nested_model_with_vectorizers_and_an_adapter_answers_alike(client, tmp_path):
@@ -176,7 +179,7 @@ def test_a_tutorials_nested_model_with_vectorizers_and_an_adapter_answers_alike(
         end_token="end",
     )
     layers[-1].self_attention.query_dense.enable_lora(2)
-    folder = export_litert(support.perturbed(model), tmp_path, beam_size=2, **SMALL)
+    folder = kt.export_litert(support.perturbed(model), tmp_path, beam_size=2, **SMALL)
     words = json.loads((folder / "source_vocabulary.json").read_bytes())
     sources = [[words.index(f"▁{word}") for word in text.split()] for text in texts["english"]]
     assert sources == model.source_tokenizer.encode(texts["english"])
@@ -185,7 +188,9 @@ def test_a_tutorials_nested_model_with_vectorizers_and_an_adapter_answers_alike(
 
 def test_a_model_that_reads_features_answers_alike(client, tmp_path):
     model, sources = graphs.feature_model(), [support.floats(6, 3), support.floats(2, 3)]
-    assert_same_search(client, model, export_litert(model, tmp_path, beam_size=1, **SMALL), sources)
+    assert_same_search(
+        client, model, kt.export_litert(model, tmp_path, beam_size=1, **SMALL), sources
+    )
 
 
 @pytest.mark.parametrize("family", ["t5", "marian", "bart"])
@@ -194,7 +199,7 @@ def test_an_imported_model_answers_alike(client, tmp_path, family):
         pytest.importorskip("keras_nlp", exc_type=ImportError)
     model = kt.import_pretrained(checkpoints.write(tmp_path / family, family))
     options = {"beam_size": 2, "max_source_length": 32, "max_length": 8}
-    folder, texts = export_litert(model, tmp_path / "out", **options), ["A dog runs.", "five"]
+    folder, texts = kt.export_litert(model, tmp_path / "out", **options), ["A dog runs.", "five"]
     expected = model.translate(texts, **options)
     if family == "bart":  # Its byte pairs are not the client's, but it has a `target_start`.
         reader, searcher = model.source_tokenizer, client["Searcher"](folder)
@@ -242,7 +247,7 @@ REFUSED = {
 def test_a_model_that_cannot_work_is_refused_with_the_cause(tmp_path, message):
     model = REFUSED[message]()
     with pytest.raises(kt.InputError, match=message):
-        export_litert(model, tmp_path / "out", beam_size=1, **SMALL)
+        kt.export_litert(model, tmp_path / "out", beam_size=1, **SMALL)
     assert not list(tmp_path.iterdir())
 
 
@@ -262,13 +267,13 @@ def test_a_model_that_cannot_work_is_refused_with_the_cause(tmp_path, message):
 def test_bad_settings_say_what_to_do(untrained, options, message):
     model, taken = untrained
     with pytest.raises(kt.InputError, match=message):
-        export_litert(model, taken, **options)
+        kt.export_litert(model, taken, **options)
 
 
 def test_without_the_interpreter_it_names_the_extra(untrained, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "ai_edge_litert", None)
     with pytest.raises(kt.InputError, match=r"pip install .*\[litert\]"):
-        export_litert(untrained[0], tmp_path)
+        kt.export_litert(untrained[0], tmp_path)
 
 
 class WrongLate(graphs.CachedRunningSum):
@@ -286,5 +291,5 @@ class WrongLate(graphs.CachedRunningSum):
 def test_a_file_that_answers_differently_is_not_published_even_if_rounding_hides_it(tmp_path):
     model, sizes = with_layer(decode=WrongLate()), {**SMALL, "max_length": 40, "beam_size": 1}
     with pytest.raises(kt.ExportError, match="Nothing was published"):
-        export_litert(model, tmp_path / "out", "int8", **sizes)
+        kt.export_litert(model, tmp_path / "out", "int8", **sizes)
     assert not list(tmp_path.iterdir())
