@@ -25,7 +25,8 @@ texts, labels = [text for text, _ in reviews], np.array([label for _, label in r
 tokenizer = kt.Tokenizer.train(texts, vocab_size=400)
 ids = keras.utils.pad_sequences(tokenizer.encode(texts), padding="post")
 
-model = keras.Sequential(
+# As `keras.Sequential`, and its `fit` is also exact under a `tf.distribute` strategy.
+model = kt.ExactSequential(
     [
         kt.PositionalEmbedding(tokenizer.vocab_size, d_model=32),
         kt.EncoderBlock(num_heads=4, ff_dim=64, dropout=0.0),

@@ -3,7 +3,6 @@ import numpy as np
 import pytest
 
 import keras_transformer as kt
-from keras_transformer.fitting.exact_fit import ExactModel, ExactSequential
 from tests import support
 from tests.fitting import classifiers
 
@@ -25,8 +24,8 @@ def compiled(model):
 @pytest.mark.slow
 def test_a_model_of_any_kind_loads_in_a_fresh_process_and_is_still_exact(tmp_path):
     models = {
-        "functional": classifiers.functional(ExactModel),
-        "sequential": ExactSequential(classifiers.layers()),
+        "functional": classifiers.functional(kt.ExactModel),
+        "sequential": kt.ExactSequential(classifiers.layers()),
         "subclassed": classifiers.Subclassed(),
         "mixin": classifiers.functional(Classifier),
         "sequential_mixin": Stack(classifiers.layers()),

@@ -176,6 +176,17 @@ def test_an_all_padding_row_gives_finite_outputs_and_gradients_in_float16():
     assert 0 < np.abs(model.get_weights()[0] - before[0]).max() < np.inf
 
 
+@pytest.mark.parametrize(("name", "best"), [("perplexity", 1.0), ("accuracy", 2.0)])
+def test_callbacks_know_which_way_our_metrics_improve(model, name, best):
+    model.compile()
+    model._build_loss_and_metrics()
+    stopping = keras.callbacks.EarlyStopping(name, patience=9)
+    stopping.set_model(model)
+    for epoch, value in enumerate([1.0, 2.0]):
+        stopping.on_epoch_end(epoch, {name: value})
+    assert stopping.best == best
+
+
 def test_float16_layers_get_loss_scaling():
     model = support.small_model(dtype="mixed_float16")
     model.compile()

@@ -5,6 +5,7 @@ import pytest
 
 import keras_transformer as kt
 from tests import support
+from tests.fitting import classifiers
 
 IDS = support.padded_ids([6, 2, 4, 1])
 
@@ -41,6 +42,17 @@ def test_a_tagger_that_loses_its_mask_is_told_once():
 def test_a_classifier_that_pools_its_padding_is_told(length):
     (message,) = warnings_of_one_step(lambda x: pooled(dropping(x)), IDS[:, 0] % 3, length=length)
     assert "the outputs depend on the padding" in message
+
+
+def test_a_subclassed_classifier_that_pools_its_padding_is_told():
+    class Averaging(classifiers.Subclassed):
+        def call(self, ids):
+            return self.head(keras.ops.mean(self.embed(ids), axis=1))
+
+    model = Averaging()
+    model.compile("sgd", "binary_crossentropy")
+    with pytest.warns(kt.DecodingWarning, match="the outputs depend on the padding"):
+        classifiers.fitted(model)
 
 
 @pytest.mark.parametrize(

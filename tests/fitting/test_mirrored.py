@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import keras_transformer as kt
+from keras_transformer.fitting.cluster import Cluster
 from tests import support
 from tests.support import assert_close, assert_same_weights, floats, padded_ids, teacher_forcing
 
@@ -167,6 +168,18 @@ def test_any_model_on_two_replicas_equals_stock_keras_on_one(strategies, task):
     stock, exact = fitted(keras.Model, strategies[0]), fitted(Mixed, strategies[1])
     assert_same_weights(exact[0], stock[0], 1e-5)
     assert exact[1] == pytest.approx(stock[1], 1e-5)
+
+
+def test_keras_reads_the_length_that_the_replicas_agree_on(mirrored):
+    import tensorflow as tf
+
+    batches = mirrored.distribute_datasets_from_function(
+        lambda _: tf.data.Dataset.range(5).batch(1)
+    )
+    assert (batches.cardinality, Cluster(mirrored).with_agreed_length(batches).cardinality) == (
+        5,
+        3,
+    )
 
 
 def test_a_parameter_server_is_refused_by_name(tmp_path):
