@@ -1,5 +1,6 @@
 """The errors and warnings that the package raises on purpose, and checks of plain arguments."""
 
+import importlib
 import numbers
 from collections.abc import Collection
 from typing import Any
@@ -47,3 +48,14 @@ def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:
 def cause(error: object) -> str:
     """Another library's error as one short line, to quote in ours."""
     return " ".join(str(error).split())[:300]
+
+
+def import_extra(module: str, extra: str, needed_by: str) -> Any:
+    """Imports `module`, or says how to install the extra that has it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise InputError(
+            f"{needed_by} needs {module}, which cannot be imported "
+            f'({cause(error)}). In a clone of this project, run `pip install ".[{extra}]"`.'
+        ) from error

@@ -1,7 +1,6 @@
 """A checkpoint's settings and tensors, in a folder or on the Hugging Face Hub."""
 
 import functools
-import importlib
 import json
 import reprlib
 import zipfile
@@ -11,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_transformer.errors import InputError, cause
+from keras_transformer.errors import InputError, cause, import_extra
 
 # Each is read as float32 when it is called for, so that only one is in memory at a time.
 Tensors = dict[str, Callable[[], np.ndarray]]
@@ -108,7 +107,7 @@ class Checkpoint:
             self._download([*files, "config.json"], revision=self._folder.name)
 
     def _download(self, patterns: list[str], revision: str | None) -> Path:
-        hub = _from_extra("huggingface_hub")
+        hub = import_extra("huggingface_hub", "pretrained", "Importing a model")
         try:
             return Path(
                 hub.snapshot_download(self.name, revision=revision, allow_patterns=patterns)
@@ -125,7 +124,7 @@ class Checkpoint:
 
 
 def _open_safetensors(path: Path) -> Tensors:
-    safetensors = _from_extra("safetensors")
+    safetensors = import_extra("safetensors", "pretrained", "Importing a model")
 
     def read(name: str) -> np.ndarray:
         # Opened anew each time: pages that stay mapped would be a second copy of the weights.
@@ -170,13 +169,3 @@ def _open_pickle(path: Path) -> Tensors:
 
 def _quantized(name: str, dtype: object) -> InputError:
     return InputError(f"Tensor {name} is {dtype}. Import the checkpoint that is not quantized.")
-
-
-def _from_extra(module: str) -> Any:
-    try:
-        return importlib.import_module(module)
-    except ImportError:
-        raise InputError(
-            f"Importing a pretrained model needs {module}: install this package's `pretrained` "
-            f"extra, or run `pip install {module}`."
-        ) from None

@@ -6,7 +6,6 @@ It appears whole, and only once its engine has given the model's log-probabiliti
 
 import contextlib
 import errno
-import importlib
 import json
 import shutil
 import uuid
@@ -28,16 +27,6 @@ from keras_transformer.text.tokenizers.keras_nlp import KerasNLPTokenizer
 SETTINGS = "translation.json"
 
 _EXACT, _ROUNDED = 1e-3, 0.1  # The gap allowed, as a share of the mean log-probability.
-
-
-def require(module: str, engine: str, extra: str) -> None:
-    try:
-        importlib.import_module(module)
-    except ImportError as error:
-        raise InputError(
-            f"This needs {engine}, which cannot be imported ({error}). In a clone of this "
-            f'project, run `pip install ".[{extra}]"`.'
-        ) from error
 
 
 @contextlib.contextmanager

@@ -4,8 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from keras_transformer.errors import InputError, check_choice
-from keras_transformer.text.extras import import_extra
+from keras_transformer.errors import InputError, check_choice, import_extra
 
 MOST_COMPARED = 20_000  # sacreBLEU holds all its resamples at once: 72 kB for each sentence.
 

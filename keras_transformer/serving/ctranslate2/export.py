@@ -10,7 +10,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_transformer.errors import check_choice
+from keras_transformer.errors import check_choice, import_extra
 from keras_transformer.model.seq2seq import Seq2Seq
 from keras_transformer.paths import local_path
 from keras_transformer.serving import other_engines
@@ -42,7 +42,7 @@ def export_ctranslate2(
         The folder.
     """
     check_choice("quantization", quantization, (None, *QUANTIZATIONS))
-    other_engines.require("ctranslate2", "CTranslate2", extra="ctranslate2")
+    import_extra("ctranslate2", "ctranslate2", "This export")
     model = model if isinstance(model, Seq2Seq) else Seq2Seq.from_model(model)
     layout = read_layout(model)
     check_options(layout)

@@ -15,7 +15,7 @@ from keras_transformer.decoding.engine import LENGTH_ALLOWANCE
 from keras_transformer.decoding.options import DecodingOptions
 from keras_transformer.decoding.replay.inputs import Arrays, SourceInputs
 from keras_transformer.decoding.replay.replay import Replay
-from keras_transformer.errors import ExportError, InputError, cause, check_choice
+from keras_transformer.errors import ExportError, InputError, cause, check_choice, import_extra
 from keras_transformer.model.seq2seq import Seq2Seq
 from keras_transformer.paths import local_path
 from keras_transformer.serving import other_engines
@@ -50,7 +50,7 @@ def export_litert(
     """
     check_choice("quantization", quantization, (None, "float32", "int8"))
     require_tensorflow("Exporting", "Save the model, and export it with KERAS_BACKEND=tensorflow.")
-    other_engines.require("ai_edge_litert", "LiteRT", extra="litert")
+    import_extra("ai_edge_litert", "litert", "This export")
     from keras_transformer.serving.litert.converter import Converter
 
     model = model if isinstance(model, Seq2Seq) else Seq2Seq.from_model(model)

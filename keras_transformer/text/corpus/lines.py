@@ -11,8 +11,7 @@ from functools import partial
 from itertools import chain
 from typing import IO, Any, BinaryIO
 
-from keras_transformer.errors import InputError, cause
-from keras_transformer.text.extras import import_extra
+from keras_transformer.errors import InputError, cause, import_extra
 
 LONGEST_LINE = 1 << 20
 """In characters: 16 for each of the most tokens that a source may have."""

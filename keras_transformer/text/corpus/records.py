@@ -7,7 +7,7 @@ from functools import lru_cache, partial
 from itertools import islice
 from typing import Any
 
-from keras_transformer.errors import InputError
+from keras_transformer.errors import InputError, import_extra
 from keras_transformer.text.corpus.columns import (
     MOST_COLUMNS,
     ROLES,
@@ -17,7 +17,6 @@ from keras_transformer.text.corpus.columns import (
 )
 from keras_transformer.text.corpus.lines import LONGEST_LINE
 from keras_transformer.text.corpus.reader import Choices, Column, File, Pair, Reader, Skip, sample
-from keras_transformer.text.extras import import_extra
 
 Keys = tuple[str | int, ...]
 """The way to a value through nested objects and arrays."""

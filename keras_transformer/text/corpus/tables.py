@@ -9,10 +9,9 @@ from functools import partial
 from itertools import islice, pairwise
 from typing import Any
 
-from keras_transformer.errors import DataWarning, InputError
+from keras_transformer.errors import DataWarning, InputError, import_extra
 from keras_transformer.text.corpus.columns import choose_columns, is_header, is_id
 from keras_transformer.text.corpus.reader import Choices, File, Pair, Reader, Skip, sample
-from keras_transformer.text.extras import import_extra
 
 Row = tuple[int, list[str]]
 """The number of a row's first line, and its cells."""
