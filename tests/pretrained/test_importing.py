@@ -202,7 +202,7 @@ def test_a_path_that_does_not_exist_is_not_sent_to_the_hub(tmp_path):
 
 def test_the_missing_extra_is_named(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "safetensors", None)
-    with pytest.raises(kt.InputError, match="`pretrained` extra"):
+    with pytest.raises(kt.InputError, match=r"pip install .*\[pretrained\]"):
         imported(tmp_path, "t5")
 
 
