@@ -27,14 +27,15 @@ from keras_transformer.decoding.replay.graph import (
 from keras_transformer.errors import cause
 
 _SCORES = "return_attention_scores"
+_STOCK_PARTS = (keras.layers.Embedding, keras.layers.MultiHeadAttention)
 
 
 def is_container(operation: Any) -> bool:
-    """Whether this is a model, or a user's layer that holds blocks or an embedding."""
+    """Whether this is a model, or a user's layer that holds attention or an embedding."""
     if not isinstance(operation, keras.Layer) or hasattr(operation, "start_decoding"):
         return False
     return isinstance(operation, keras.Model) or any(
-        hasattr(layer, "start_decoding") or isinstance(layer, keras.layers.Embedding)
+        hasattr(layer, "start_decoding") or isinstance(layer, _STOCK_PARTS)
         for layer in nested_layers(operation)
         if layer is not operation
     )

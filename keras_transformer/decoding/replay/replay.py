@@ -115,7 +115,8 @@ class Replay:
         if not weights or (self._known and all(self._verdict or ())):
             return len(weights)  # LoRA and quantization add some.
         if (ids := list(map(id, weights))) != self._summing[0]:
-            self._summing = ids, loops.compile_inference(lambda unused: _sums(weights), self.model)
+            sum_up = functools.partial(_sums, weights)
+            self._summing = ids, loops.compile_inference(sum_up, self.model)
         sums = concrete_values(self._summing[1](ops.zeros(1)))
         return None if sums is None else sums.tobytes()
 
@@ -230,7 +231,7 @@ class Replay:
         return batch
 
 
-def _sums(weights: list[keras.Variable]) -> Tensor:
+def _sums(weights: list[keras.Variable], unused: Tensor) -> Tensor:
     """Reads each weight once, which is less than one step of decoding does."""
     return ops.stack([ops.sum(ops.cast(weight, "float32")) for weight in weights])
 
