@@ -23,6 +23,7 @@ class Status(enum.IntEnum):
         OVER_BUDGET: The search was stopped early, since the row asked for far more work than its
             size pays for. The answer is the best found until then.
         UNKNOWN_TEXT: The text holds a word or a character that the tokenizer does not know.
+        UNALIGNED: A tagger's tokens cannot be traced to the text's words. The answer is blank.
     """
 
     OK = 0
@@ -35,6 +36,7 @@ class Status(enum.IntEnum):
     NO_ANSWER = 7
     OVER_BUDGET = 8
     UNKNOWN_TEXT = 9
+    UNALIGNED = 10
 
 
 # How Python and the command warn of a row that was answered all the same.

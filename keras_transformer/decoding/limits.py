@@ -72,6 +72,19 @@ class Limits:
             work_budget=work_budget,
         )
 
+    @classmethod
+    def for_one_pass(cls, source: int, most_rows: int) -> "Limits":
+        """For a server's model that reads `source` tokens and writes none, such as a classifier."""
+        text_bytes = _BYTES_PER_TOKEN * max(source, _LEAST_OUTPUT)
+        return cls(
+            text_bytes=text_bytes,
+            source_tokens=source,
+            output_tokens=0,
+            request_rows=min(_ROWS, most_rows),
+            request_bytes=max(_TEXT_BYTES, MERGED_ROWS * text_bytes),
+            request_work=max(_WORK, MERGED_ROWS * work(source)),
+        )
+
 
 def allowed_lengths(
     replay: Replay,

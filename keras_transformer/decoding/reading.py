@@ -23,15 +23,46 @@ class Text(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Reader:
-    """Reads one request, and writes whatever it cuts, mends or refuses into the `ledger`."""
+class TextReader:
+    """Reads a request's text, and writes whatever it cuts, mends or refuses into the `ledger`."""
+
+    limits: Limits
+    strings: Strings
+    ledger: Ledger
+
+    def text(
+        self, text: Text, tokenizer: Any, limit: int, keeps_end: bool = False, *, strips: bool
+    ) -> tuple[Ids, Tensor, Tensor]:
+        """Each text's ids, up to `limit` + 1; whether it had too many bytes; and what was read."""
+        ledger, xp, strings = self.ledger, self.ledger.xp, self.strings
+        strip = strings.strip if strips else lambda texts: texts
+        texts = strip(text.strings)
+        whole = strings.sizes(texts)
+        sizes = xp.minimum(whole, self.limits.text_bytes)
+        ledger.ration(sizes, self.limits.request_bytes)
+        starts = (whole - sizes) * int(keeps_end)
+        texts = strings.slice(texts, starts, xp.where(ledger.wanted, sizes, 0))
+
+        valid = strings.repair(texts)
+        clean = strings.replace(valid, r"\x00", " ")
+        kept = slice(-limit - 1, None) if keeps_end else slice(limit + 1)
+        ids = Ids(*strings.encode(tokenizer, strip(clean), kept))
+
+        if tokenizer.unknown_id is not None:
+            ledger.note(ids.holds(tokenizer.unknown_id), Status.UNKNOWN_TEXT)
+        ledger.note(clean != valid, Status.NUL)
+        ledger.note(valid != texts, Status.INVALID_UTF8)
+        ledger.size += xp.minimum(sizes, ids.lengths + _SPARE_TOKENS)
+        return ids, whole > sizes, clean
+
+
+@dataclasses.dataclass(frozen=True)
+class Reader(TextReader):
+    """Reads one request to a `Seq2Seq`: its sources, prompts, prefixes and targets."""
 
     replay: Replay
     source_tokenizer: Any
     tokenizer: Any
-    limits: Limits
-    strings: Strings
-    ledger: Ledger
 
     def source(self, given: Text | Ids | Arrays) -> tuple[Any, Tensor]:
         """`Ids` or `Arrays`, and each row's length. A decoder-only model's source is its prompt."""
@@ -123,26 +154,8 @@ class Reader:
     def _tokenized(
         self, text: Text, tokenizer: Any, limit: int, keeps_end: bool = False
     ) -> tuple[Ids, Tensor]:
-        """Each text's ids, up to one more than `limit`, and whether it had too many bytes."""
-        ledger, xp, strings = self.ledger, self.ledger.xp, self.strings
-        texts = strings.strip(text.strings)
-        whole = strings.sizes(texts)
-        sizes = xp.minimum(whole, self.limits.text_bytes)
-        ledger.ration(sizes, self.limits.request_bytes)
-        starts = (whole - sizes) * int(keeps_end)
-        texts = strings.slice(texts, starts, xp.where(ledger.wanted, sizes, 0))
-
-        valid = strings.repair(texts)
-        clean = strings.replace(valid, r"\x00", " ")
-        kept = slice(-limit - 1, None) if keeps_end else slice(limit + 1)
-        ids = Ids(*strings.encode(tokenizer, strings.strip(clean), kept))
-
-        if tokenizer.unknown_id is not None:
-            ledger.note(ids.holds(tokenizer.unknown_id), Status.UNKNOWN_TEXT)
-        ledger.note(clean != valid, Status.NUL)
-        ledger.note(valid != texts, Status.INVALID_UTF8)
-        ledger.size += xp.minimum(sizes, ids.lengths + _SPARE_TOKENS)
-        return ids, whole > sizes
+        ids, cut, _ = self.text(text, tokenizer, limit, keeps_end, strips=True)
+        return ids, cut
 
     def _checked(self, given: Ids, pad_id: int, table: int | None) -> Ids:
         """A client's ids, without their padding. A row that is out of range is refused."""

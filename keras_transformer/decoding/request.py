@@ -126,7 +126,7 @@ class Pipeline:
         ledger = Ledger(first, self.limits.request_rows, skips_empty)
         head = tree.map_structure(lambda x: x if x is None else x[: ledger.count], request)
         tokenizers = self.source_tokenizer, self.tokenizer
-        return head, Reader(self.replay, *tokenizers, self.limits, self.strings, ledger)
+        return head, Reader(self.limits, self.strings, ledger, self.replay, *tokenizers)
 
     def _own_settings(self, request: Request, rows: Arrays, ledger: Ledger) -> Arrays:
         """The settings that a row may choose for itself."""

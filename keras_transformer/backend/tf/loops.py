@@ -65,12 +65,17 @@ _AT_ONCE = 2
 
 
 def in_pieces(
-    function: Callable[[Any], Any], batch: Any, sizes: tf.Tensor, most_rows: int, most_size: int
+    function: Callable[[Any], Any],
+    batch: Any,
+    sizes: tf.Tensor,
+    most_rows: int,
+    most_size: int,
+    only_equal: bool = False,
 ) -> Any:
     """`function(batch)` for nests of tensors whose rows are independent.
 
-    Rows of like `sizes` go together. A piece has at most `most_rows`, and unless it is a single
-    row, its rows times its largest size is at most `most_size`.
+    Rows of like `sizes` go together, or `only_equal` ones. A piece has at most `most_rows`, and
+    unless it is a single row, its rows times its largest size is at most `most_size`.
     """
     count = tf.shape(sizes)[0]
     sizes, order = tf.math.top_k(tf.maximum(sizes, 1), count)
@@ -81,6 +86,8 @@ def in_pieces(
 
     def add_piece(number: tf.Tensor, start: tf.Tensor, lists: list[tf.TensorArray]) -> Any:
         end = start + tf.clip_by_value(most_size // sizes[start], 1, share)
+        if only_equal:
+            end = start + tf.math.count_nonzero(sizes[start:end] == sizes[start], dtype=tf.int32)
         parts = zip(lists, tf.nest.flatten(run(order[start:end])), strict=True)
         return number + 1, end, [earlier.write(number, part) for earlier, part in parts]
 
