@@ -48,6 +48,7 @@ from keras_transformer.status import Status, Translation
 from keras_transformer.text.corpus.pairs import Corpus, read_pairs
 from keras_transformer.text.dataset import make_dataset
 from keras_transformer.text.tokenizers.base import BaseTokenizer
+from keras_transformer.text.tokenizers.byte_pairs import BytePairTokenizer
 from keras_transformer.text.tokenizers.keras_nlp import KerasNLPTokenizer
 from keras_transformer.text.tokenizers.marian import MarianTokenizer
 from keras_transformer.text.tokenizers.sentencepiece import Tokenizer
@@ -61,6 +62,7 @@ __all__ = [
     "Alignment",
     "AttentionMaps",
     "BaseTokenizer",
+    "BytePairTokenizer",
     "Corpus",
     "DataWarning",
     "DecoderBlock",

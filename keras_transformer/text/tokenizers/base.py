@@ -24,6 +24,8 @@ class BaseTokenizer(keras.Layer):
         source_start: Ids that open every source, such as a task's prefix.
         target_start: Ids that open every target, after the start token.
         sequence_length: The width to which the model's training text was cut and padded, if any.
+        keeps_spaces: Whether spaces and line breaks are tokens, so a prompt is read with them all.
+        adds_start: Whether a language model reads the start token before a prompt.
     """
 
     vocab_size: int
@@ -33,6 +35,8 @@ class BaseTokenizer(keras.Layer):
     source_start: tuple[int, ...] = ()
     target_start: tuple[int, ...] = ()
     sequence_length: int | None = None
+    keeps_spaces: bool = False
+    adds_start: bool = True
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -47,6 +51,11 @@ class BaseTokenizer(keras.Layer):
     def unknown_id(self) -> int | None:
         """The id that `encode` gives to text outside the vocabulary, if that is to be reported."""
         return None
+
+    @property
+    def unknown_bytes(self) -> bytes:
+        """The bytes that `encode` leaves out of a text, since the vocabulary lacks them."""
+        return b""
 
     def __call__(self, texts: Any) -> Any:
         """The ids that `encode` gives, as one int32 array that is padded with `pad_id`.

@@ -2,7 +2,6 @@
 
 import importlib
 import numbers
-import re
 import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -12,6 +11,7 @@ import keras
 from keras_transformer.errors import InputError, cause
 from keras_transformer.layers.base import register
 from keras_transformer.text.tokenizers.base import BaseTokenizer, text_list
+from keras_transformer.text.tokenizers.tokenizer_json import as_piece, spelling
 
 _PACKAGE = "keras_hub"  # It holds the code, and `keras_nlp` is its alias.
 _FAMILIES = ("SentencePieceTokenizer", "WordPieceTokenizer", "BytePairTokenizer")
@@ -20,10 +20,6 @@ _WELL_KNOWN = {
     "start": ("<s>", "[CLS]", "[START]"),
     "end": ("</s>", "[SEP]", "[END]"),
 }
-
-# A byte-pair vocabulary writes a visible Latin-1 byte as itself, and the others from U+0100 on.
-_VISIBLE = [byte for byte in range(256) if chr(byte).isprintable() and chr(byte) != " "]
-_BYTE_OF = dict(enumerate(sorted(set(range(256)) - set(_VISIBLE)), 0x100))
 
 
 def import_keras_nlp() -> Any:
@@ -124,7 +120,7 @@ class KerasNLPTokenizer(BaseTokenizer):
         if self._family == "WordPieceTokenizer":
             suffix = entry.removeprefix(self.tokenizer.suffix_indicator)
             return suffix if suffix and suffix != entry else f"▁{entry}"
-        return _from_byte_letters(entry) if self._family == "BytePairTokenizer" else entry
+        return as_piece(spelling(entry)) if self._family == "BytePairTokenizer" else entry
 
     def get_config(self) -> dict[str, Any]:
         # The tokenizer goes in as an object, so that Keras notices if two wrappers share it.
@@ -178,13 +174,3 @@ def _own_id(tokenizer: Any, role: str) -> int | None:
     vocabulary = set(tokenizer.get_vocabulary())
     candidates = (getattr(tokenizer, f"{role}_token", None), *_WELL_KNOWN[role])
     return next((int(tokenizer.token_to_id(t)) for t in candidates if t in vocabulary), None)
-
-
-def _from_byte_letters(entry: str) -> str:
-    """As SentencePiece would write it: "Ġdog" is "▁dog", and part of a character is "<0xC3>"."""
-    try:
-        text = entry.translate(_BYTE_OF).encode("latin-1").decode(errors="surrogateescape")
-    except UnicodeEncodeError:  # An added token, which is written as it is.
-        return entry
-    spelled = re.sub("[\udc80-\udcff]", lambda byte: f"<0x{ord(byte[0]) & 0xFF:02X}>", text)
-    return spelled.replace(" ", "▁")

@@ -21,6 +21,13 @@ from keras_transformer.text.tokenizers.base import BaseTokenizer, text_list
 
 KINDS = ("bpe", "unigram", "char")
 _ASSET = "sentencepiece.model"
+_AS_IT_IS = {
+    "normalization_rule_name": "identity",
+    "add_dummy_prefix": False,
+    "remove_extra_whitespaces": False,
+    "allow_whitespace_only_pieces": True,
+    "user_defined_symbols": ["\n"],  # Never part of a longer piece, so a prompt may end with it.
+}
 
 
 @register
@@ -31,7 +38,7 @@ class Tokenizer(BaseTokenizer):
         proto: The bytes of a SentencePiece model. Keras leaves them out when it loads a file,
             and supplies them afterwards.
         vocab_size, pad_id, start_id, end_id: By default, the SentencePiece model's own.
-        source_start, target_start: See `BaseTokenizer`.
+        source_start, target_start, keeps_spaces: See `BaseTokenizer`.
     """
 
     def __init__(
@@ -44,6 +51,7 @@ class Tokenizer(BaseTokenizer):
         end_id: int | None = None,
         source_start: Sequence[int] = (),
         target_start: Sequence[int] = (),
+        keeps_spaces: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -53,6 +61,7 @@ class Tokenizer(BaseTokenizer):
         self.start_id = self._special("start_id", start_id, "bos_id")
         self.end_id = self._special("end_id", end_id, "eos_id")
         self.source_start, self.target_start = tuple(source_start), tuple(target_start)
+        self.keeps_spaces = keeps_spaces
 
     def _special(self, name: str, given: int | None, native: str) -> int:
         value = getattr(self._processor, native)() if given is None else given
@@ -72,6 +81,7 @@ class Tokenizer(BaseTokenizer):
         kind: str = "bpe",
         sample_size: int = 500_000,
         seed: int = 0,
+        keeps_spaces: bool = False,
     ) -> "Tokenizer":
         """Learns a vocabulary, with pad 0, unknown 1, start 2 and end 3.
 
@@ -84,6 +94,8 @@ class Tokenizer(BaseTokenizer):
             kind: `"bpe"`, `"unigram"` or `"char"`.
             sample_size: The most sentences to learn from, drawn evenly from all.
             seed: Decides that draw.
+            keeps_spaces: For a language model: cleans nothing, so that spaces, tabs and line
+                breaks come back as they were.
         """
         check_positive(vocab_size=vocab_size, sample_size=sample_size)
         check_choice("kind", kind, KINDS)
@@ -92,7 +104,8 @@ class Tokenizer(BaseTokenizer):
         )
         if not sample:
             raise InputError("There is no text to learn a vocabulary from: every line is empty.")
-        return cls(_train(text_list(sample), vocab_size, kind))
+        proto = _train(text_list(sample), vocab_size, kind, keeps_spaces)
+        return cls(proto, keeps_spaces=keeps_spaces)
 
     @classmethod
     def from_file(cls, path: str | Path, **special_ids: Any) -> "Tokenizer":
@@ -134,7 +147,8 @@ class Tokenizer(BaseTokenizer):
         self._loaded = _parse((Path(dir_path) / _ASSET).read_bytes())
 
     def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), **self._id_config()}
+        spaces = {"keeps_spaces": True} if self.keeps_spaces else {}
+        return {**super().get_config(), **self._id_config(), **spaces}
 
 
 def _parse(proto: bytes) -> sentencepiece.SentencePieceProcessor:
@@ -158,7 +172,7 @@ def _reservoir(texts: Iterable[str], size: int, seed: int) -> list[str]:
     return sample
 
 
-def _train(sample: list[str], vocab_size: int, kind: str) -> bytes:
+def _train(sample: list[str], vocab_size: int, kind: str, keeps_spaces: bool) -> bytes:
     model = io.BytesIO()
     try:
         sentencepiece.SentencePieceTrainer.train(
@@ -168,13 +182,13 @@ def _train(sample: list[str], vocab_size: int, kind: str) -> bytes:
             vocab_size=vocab_size,
             hard_vocab_limit=False,
             byte_fallback=True,
-            normalizer=normalizer(),
             character_coverage=0.9999,
             pad_id=0,
             unk_id=1,
             bos_id=2,
             eos_id=3,
             minloglevel=2,
+            **(_AS_IT_IS if keeps_spaces else {"normalizer": normalizer()}),
         )
     except (RuntimeError, ValueError) as error:
         needed = re.search(r"required_chars\. \d+ vs (\d+)", str(error))
