@@ -9,6 +9,7 @@ import numpy as np
 from keras import ops
 
 from keras_transformer.backend import kernels
+from keras_transformer.backend.packed import packed
 from keras_transformer.backend.tensors import Shape, Tensor, concrete_values, is_float
 from keras_transformer.errors import InputError, check_positive, check_rates
 from keras_transformer.layers.base import BaseLayer, Dropout, per_position, register
@@ -84,10 +85,13 @@ class TokenEmbedding(BaseLayer):
     def _look_up(self, ids: Tensor) -> Tensor:
         if (values := concrete_values(ids)) is not None:
             check_ids(values, self.vocab_size, f"layer '{self.name}'")
-        vectors = ops.cast(kernels.take(self.embeddings, ids), self.compute_dtype)
+        rows = table.take(ids) if (table := packed(self)) else kernels.take(self.embeddings, ids)
+        vectors = ops.cast(rows, self.compute_dtype)
         return vectors * self.d_model**0.5 if self.scale else vectors
 
     def _logits(self) -> Callable[[Tensor], Tensor]:
+        if table := packed(self):
+            return functools.partial(per_position, table.product())
         project = kernels.tied_projection(ops.cast(self.embeddings, self.compute_dtype))
         return functools.partial(per_position, project)
 

@@ -10,6 +10,7 @@ import numpy as np
 from keras import ops
 
 from keras_transformer.backend import kernels
+from keras_transformer.backend.packed import packed
 from keras_transformer.backend.tensors import Tensor
 from keras_transformer.errors import InputError, check_choice
 from keras_transformer.layers.base import register
@@ -40,6 +41,8 @@ class Projection(keras.layers.Dense):
 
     def as_function(self) -> Callable[[Tensor], Tensor]:
         """The layer as a function of rows. A search asks once, so no step adds up a LoRA kernel."""
+        if matrix := packed(self):
+            return matrix.product(self.bias)
         only_weights = self.dtype_policy.name == "float32" and self.activity_regularizer is None
         if not (only_weights and kernels.is_tuned()):
             return self
@@ -165,6 +168,9 @@ def side_by_side(
     parts: Sequence[Projection], scales: Sequence[float]
 ) -> Callable[[Tensor], Sequence[Tensor]]:
     """Several float projections of the same rows, each times its scale, as one product."""
+    if any(map(packed, parts)):  # Joined anew for each request, they would be packed anew.
+        each = [(part.as_function(), s) for part, s in zip(parts, scales, strict=True)]
+        return lambda rows: [f(rows) if s == 1 else f(rows) * s for f, s in each]
 
     def joined(weights: Sequence[Tensor]) -> Tensor:
         scaled = [w if s == 1 else w * s for w, s in zip(weights, scales, strict=True)]

@@ -7,9 +7,13 @@ FORMAT_VERSION = 2
 DEFAULT = "serving_default"
 SIGNATURES = (DEFAULT, "n_best", "with_options", "sample", "score", "tokens")
 
+INT8_OP = "_QuantizedMatMul"
+INT8_NEEDS = f"TensorFlow's private op {INT8_OP}, which only x86 builds with oneDNN have"
+
 GRAPH = Path("saved_model.pb")
 VARIABLES = Path("variables") / "variables"  # The start of their files' names.
 CARD = Path("assets.extra") / "model_card.json"
+MODEL_ANSWERS = Path("assets.extra") / "model_answers.npz"  # To hold a quantized export against.
 # Where the server looks for these two.
 WARM_UP = Path("assets.extra") / "tf_serving_warmup_requests"
 BATCHING = Path("batching_params.pbtxt")
