@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from keras_transformer.cli.arguments import add_model, add_options, decoding_options, flag, given
+from keras_transformer.cli.classifiers import FLAGS, add_classifier, open_classifier
 from keras_transformer.cli.startup import library
 from keras_transformer.cli.translators import open_model
 from keras_transformer.errors import InputError
@@ -46,6 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="X",
         help="a row may ask for X times the work of ordinary text of its size (default: 30)",
     )
+    add_classifier(parser)
     other = parser.add_argument_group("CTranslate2 and LiteRT")
     other.add_argument("--quantization", metavar="TYPE", help="such as int8 (default: none)")
 
@@ -60,14 +62,17 @@ def _saved_model(arguments: argparse.Namespace) -> Path:
         raise InputError("--quantization needs --format ctranslate2 or litert.")
     about = None if arguments.about is None else _read_about(arguments.about)
     sampling = {k.removeprefix("sample_"): v for k, v in given(arguments, _SAMPLING).items()}
-    model = open_model(arguments.model, needs_text=False)
-    options = decoding_options(arguments) | given(arguments, _PASSED_ON)
+    if given(arguments, FLAGS):
+        model, options = open_classifier(arguments)
+    else:
+        model, options = open_model(arguments.model, needs_text=False), {}
+    options |= decoding_options(arguments) | given(arguments, _PASSED_ON)
     return library().export(model, arguments.out, sampling=sampling, about=about, **options)
 
 
 def _for_another_engine(arguments: argparse.Namespace) -> Path:
     options = decoding_options(arguments)
-    for name in given(arguments, [*_SAMPLING, *_PASSED_ON, "about", "n_best"]):
+    for name in given(arguments, [*_SAMPLING, *_PASSED_ON, *FLAGS, "about", "n_best"]):
         raise InputError(f"{flag(name)} is for a SavedModel, not for --format {arguments.format}.")
     for name in options if arguments.format == "ctranslate2" else ():
         raise InputError(f"{flag(name)} is for a SavedModel. CTranslate2 takes options as it runs.")

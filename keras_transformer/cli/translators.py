@@ -78,9 +78,12 @@ def _model(name: str, options: dict[str, Any]) -> tuple[Replies, int]:
 
 
 def _export(path: Path, options: dict[str, Any]) -> tuple[Replies, int]:
-    from keras_transformer.serving.runtime.exported import ExportedModel, read_card  # No Keras.
+    # These need no Keras.
+    from keras_transformer.serving.runtime.exported import ExportedModel, must_write_text, read_card
 
-    signature, inputs = _signature_for(read_card(path), options)
+    card = read_card(path)
+    must_write_text(path, card)
+    signature, inputs = _signature_for(card, options)
     exported = ExportedModel(path, [signature], quick_start=True)
     if "prefix" in exported.signatures[signature]:
         inputs["prefix"] = ""

@@ -1,8 +1,11 @@
 """Writes and opens the files that hold a model."""
 
+import contextlib
+import json
 import tempfile
 import zipfile
 from pathlib import Path
+from typing import Any
 
 import keras
 
@@ -29,19 +32,44 @@ def load_model(path: str | Path) -> Seq2Seq:
         raise InputError(
             f"There is no model at {file}. Give a `.keras` file, a run folder or an export."
         )
+    return _seq2seq(load_keras_file(file), file)
+
+
+def load_keras_file(file: Path) -> Any:
+    """Whatever model or layer it holds, uncompiled. No code is run from it."""
     if file.suffix != ".keras" or not zipfile.is_zipfile(file):
         raise InputError(f"{file} is not a `.keras` file, or it is incomplete.")
-    return _load(file, file)
+    return _read(file, file)
+
+
+def stored_loss(file: Path) -> Any:
+    """The loss that a `.keras` file's model was compiled with; None unless Keras knows it."""
+    with contextlib.suppress(Exception), zipfile.ZipFile(file) as archive:
+        loss = json.loads(archive.read("config.json"))["compile_config"]["loss"]
+        return keras.saving.deserialize_keras_object(loss, safe_mode=True)
+    return None
+
+
+def _read(path: Path, origin: Path) -> Any:
+    try:
+        return keras.saving.load_model(path, compile=False, safe_mode=True)
+    except Exception as error:  # Damage surfaces as almost any kind of error.
+        raise InputError(f"Cannot load {origin}: {root_cause(error)}") from error
+
+
+def _seq2seq(model: Any, origin: Path) -> Seq2Seq:
+    if not isinstance(model, Seq2Seq):
+        raise InputError(
+            f"{origin} holds no Seq2Seq. Wrap it with `Seq2Seq.from_model`, and save; or if it is "
+            "a classifier, export it with `--tokenizer`."
+        )
+    return model
 
 
 def _load(path: Path, origin: Path) -> Seq2Seq:
-    try:
-        model = keras.saving.load_model(path, compile=False, safe_mode=True)
-    except Exception as error:  # Damage surfaces as almost any kind of error.
-        raise InputError(f"Cannot load {origin}: {root_cause(error)}") from error
-    if not isinstance(model, Seq2Seq):
-        raise InputError(f"{origin} holds no Seq2Seq. Wrap it with `Seq2Seq.from_model`, and save.")
-    if path.is_dir() and model.tokenizer is not None and not (path / "assets").is_dir():
+    """From a folder."""
+    model = _seq2seq(_read(path, origin), origin)
+    if model.tokenizer is not None and not (path / "assets").is_dir():
         raise InputError(f"Cannot load {origin}: it has no `assets` folder with the vocabulary.")
     return model
 

@@ -1,4 +1,4 @@
-"""Exports a `Seq2Seq`: its signatures, requests to warm them up, and a check of their answers."""
+"""`export`, and for a `Seq2Seq`: its signatures, their warm-up, and a check of their answers."""
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -10,10 +10,11 @@ import numpy as np
 
 from keras_transformer.backend.tensors import require_tensorflow
 from keras_transformer.decoding.limits import MERGED_ROWS, WORK_BUDGET
-from keras_transformer.errors import ExportError, cause
+from keras_transformer.errors import ExportError, InputError, cause
 from keras_transformer.layers.lora import merged_lora
 from keras_transformer.model.blueprint import write_blueprint
 from keras_transformer.model.seq2seq import Seq2Seq
+from keras_transformer.serving.classifier import export_classifier
 from keras_transformer.serving.files import DEFAULT
 from keras_transformer.serving.plan import Plan
 from keras_transformer.serving.publish import Servable, publish
@@ -32,6 +33,9 @@ def export(
     model: keras.Model,
     path: str | Path,
     *,
+    tokenizer: Any = None,
+    labels: Sequence[str] | None = None,
+    multi_label: bool | None = None,
     signatures: Sequence[str] | None = None,
     sampling: Mapping[str, Any] | None = None,
     about: Mapping[str, Any] | None = None,
@@ -45,8 +49,16 @@ def export(
     get its number.
 
     Args:
-        model: A `Seq2Seq`, or a plain model with `source` and `target` inputs.
+        model: A `Seq2Seq`, or a plain model with `source` and `target` inputs. With `tokenizer`,
+            any Keras model that reads ids: a classifier, a tagger or an encoder.
         path: The folder of versions, such as `saved_models/en_de`.
+        tokenizer: What gave such a model its ids in training: one of ours, a `TextVectorization`
+            or keras-nlp's. Of the arguments for a `Seq2Seq` below, `about` and the option
+            `max_source_length` then apply.
+        labels: The names of its classes or tags, in the order of its outputs; two for a single
+            unit. Without them, the export returns the model's own outputs.
+        multi_label: Whether a text may have several labels. By default it may if the model ends
+            in several sigmoid units, or gives logits and is compiled with a binary loss.
         signatures: Those to write beside `serving_default`. By default all: `n_best`,
             `with_options`, `sample`, `score` and `tokens`. Fewer export and load sooner.
         sampling: The `temperature`, `top_k` and `top_p` of `sample`. By default those of
@@ -63,7 +75,21 @@ def export(
         The new version's folder.
     """
     require_tensorflow("Exporting", "Save the model, and export it with KERAS_BACKEND=tensorflow.")
-    model = model if isinstance(model, Seq2Seq) else Seq2Seq.from_model(model)
+    if tokenizer is not None and not isinstance(model, Seq2Seq):
+        given = {
+            "signatures": set(signatures or ()) - {DEFAULT},
+            "sampling": sampling,
+            "xla": xla,
+            "work_budget": work_budget != WORK_BUDGET,
+        }
+        options |= {name: value for name, value in given.items() if value}
+        return export_classifier(model, path, tokenizer, labels, multi_label, about, **options)
+    if any(setting is not None for setting in (tokenizer, labels, multi_label)):
+        raise InputError(
+            "`labels` and `multi_label` need `tokenizer`. None of the three goes with a `Seq2Seq`, "
+            "which holds its own tokenizer."
+        )
+    model = _as_seq2seq(model)
     plan = Plan.of(model, options, signatures, sampling, xla, work_budget)
     return publish(
         path,
@@ -71,6 +97,13 @@ def export(
         lambda servable, verified: _compare(model, plan, servable.warm_up[0].inputs, verified),
         about,
     )
+
+
+def _as_seq2seq(model: keras.Model) -> Seq2Seq:
+    try:
+        return model if isinstance(model, Seq2Seq) else Seq2Seq.from_model(model)
+    except InputError as error:
+        raise InputError(f"{error} A classifier, tagger or encoder needs `tokenizer`.") from None
 
 
 def _servable(model: Seq2Seq, plan: Plan, folder: Path) -> Servable:

@@ -96,14 +96,19 @@ def _sampled(default: DecodingOptions, sampling: Mapping[str, Any] | None) -> De
 
 
 def _architecture(model: Seq2Seq) -> dict[str, Any]:
-    layers = [x for x in model.layers if not isinstance(x, keras.layers.InputLayer | TextAssets)]
-    counts = collections.Counter(json.dumps(_settings(layer)) for layer in layers)
     return {
         "parameters": model.count_params(),
         "vocab_size": model.replay.graph.vocab_size,
         **model.replay.ids._asdict(),
-        "layers": [{"count": count, **json.loads(layer)} for layer, count in counts.items()],
+        "layers": layer_counts(model),
     }
+
+
+def layer_counts(model: keras.Model) -> list[dict[str, Any]]:
+    """For a card: each distinct layer's plain settings, and how many there are of it."""
+    layers = [x for x in model.layers if not isinstance(x, keras.layers.InputLayer | TextAssets)]
+    counts = collections.Counter(json.dumps(_settings(layer)) for layer in layers)
+    return [{"count": count, **json.loads(layer)} for layer, count in counts.items()]
 
 
 def _settings(layer: keras.Layer) -> dict[str, Any]:

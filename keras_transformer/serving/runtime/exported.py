@@ -26,10 +26,12 @@ from keras_transformer.serving.runtime.session import ONE_GRAPPLER_PASS, Session
 from keras_transformer.status import Status
 
 _BATCH_SIZE = 256
+_ONE_PASS = ("classifier", "tagger", "encoder")  # A card's `kind`, if the model writes no text.
 
 # What this package reads from a card, with the types that each entry may have.
 _Types = tuple[type, ...]
-_IN_EVERY_CARD: dict[str, _Types] = {
+_OF_ONE_PASS: dict[str, _Types] = {"limits.request_rows": (int,)}
+_OF_A_SEARCH: dict[str, _Types] = {
     "decoding.max_source_length": (int,),
     "decoding.length_penalty": (int, float),
 }
@@ -92,6 +94,16 @@ class ExportedModel:
 
     def translate(self, texts: Sequence[str]) -> list[str]:
         """The output for each text, in order. It warns of any status but `OK` and `EMPTY`."""
+        must_write_text(self.path, self.card)
+        return self._each("text", texts)
+
+    def classify(self, texts: Sequence[str]) -> list[Any]:
+        """Each text's label, or a tagger's list with one for each word. It warns as `translate`."""
+        if "labels" not in self.card:
+            raise InputError("`classify` needs an export that was written with `labels`.")
+        return self._each("label", texts)
+
+    def _each(self, output: str, texts: Sequence[str]) -> list[Any]:
         answers = self.answers(texts)
         for status in sorted({answer["status"] for answer in answers} - {Status.OK, Status.EMPTY}):
             places = [at for at, answer in enumerate(answers) if answer["status"] == status]
@@ -99,16 +111,17 @@ class ExportedModel:
                 f"{len(places)} text(s) got the status {getattr(status, 'name', status)}, "
                 f"the first at index {places[0]}.",
                 DataWarning,
-                stacklevel=2,
+                stacklevel=3,
             )
-        return [answer["text"] for answer in answers]
+        return [answer[output] for answer in answers]
 
     def answers(
         self, texts: Sequence[str], signature: str = DEFAULT, **options: Any
     ) -> list[dict[str, Any]]:
         """Each text's outputs as plain Python, from as many requests as the limits call for.
 
-        `status` is a `Status`, or a plain number if it comes from a later release.
+        `status` is a `Status`, or a plain number if it comes from a later release. What a tagger
+        gives for each word, or an encoder for each token, comes without its padding.
 
         Args:
             texts: Any number of strings.
@@ -117,17 +130,20 @@ class ExportedModel:
         """
         called = self._signatures.get(signature)
         is_text = not isinstance(texts, str) and all(isinstance(x, str | bytes) for x in texts)
-        if not is_text or (called and not {"text", "status"} <= called.outputs.keys()):
-            raise InputError("`translate` takes a list of strings, and an export with a tokenizer.")
+        one_pass = self.card.get("kind") in _ONE_PASS
+        if not is_text or (called and not one_pass and {"text", "status"} - called.outputs.keys()):
+            raise InputError("This takes a list of strings, and an export with a tokenizer.")
+        size = min(_BATCH_SIZE, self.card["limits"]["request_rows"]) if one_pass else _BATCH_SIZE
+        padded = self.card.get("padded_outputs", ())
         waiting = sorted(range(len(texts)), key=lambda at: len(texts[at]))
         answers: dict[int, dict[str, Any]] = {}
-        while batch := waiting[:_BATCH_SIZE]:
+        while batch := waiting[:size]:
             columns = {name: [value] * len(batch) for name, value in options.items()}
             outputs = self(signature, text=[texts[at] for at in batch], **columns)
-            answers.update({at: _row(outputs, row) for row, at in enumerate(batch)})
+            answers.update({at: _row(outputs, row, padded) for row, at in enumerate(batch)})
             # A request's first row is always within its limits.
             again = [at for at in batch[1:] if answers[at]["status"] == Status.OVER_LIMIT]
-            waiting[:_BATCH_SIZE] = again
+            waiting[:size] = again
         return [answers[at] for at in range(len(texts))]
 
 
@@ -158,9 +174,18 @@ def read_card(folder: Path) -> dict[str, Any]:
     if version > FORMAT_VERSION:
         raise InputError(f"{folder} has format version {version}: upgrade keras_transformer.")
     later = _SINCE_FORMAT_2 if version >= 2 or "signatures" in card else {}
-    for name, kinds in (_IN_EVERY_CARD | later).items():
+    needed = _OF_ONE_PASS if card.get("kind") in _ONE_PASS else _OF_A_SEARCH | later
+    for name, kinds in needed.items():
         _entry(folder, card, name, kinds)
     return card
+
+
+def must_write_text(folder: Path, card: dict[str, Any]) -> None:
+    if card.get("kind") in _ONE_PASS:
+        raise InputError(
+            f"The {card['kind']} at {folder} writes no text, so it cannot translate. Serve it, or "
+            "call `ExportedModel(path).answers(texts)` in Python."
+        )
 
 
 def _entry(folder: Path, card: Any, name: str, kinds: _Types) -> Any:
@@ -175,8 +200,11 @@ def _entry(folder: Path, card: Any, name: str, kinds: _Types) -> Any:
     return value
 
 
-def _row(outputs: dict[str, np.ndarray], row: int) -> dict[str, Any]:
-    answer = {name: _plain(array[row]) for name, array in outputs.items()}
+def _row(outputs: dict[str, np.ndarray], row: int, padded: Sequence[str]) -> dict[str, Any]:
+    answer = {
+        name: _plain(array[row, : outputs["length"][row]] if name in padded else array[row])
+        for name, array in outputs.items()
+    }
     with contextlib.suppress(ValueError):
         answer["status"] = Status(answer["status"])
     return answer
@@ -185,4 +213,4 @@ def _row(outputs: dict[str, np.ndarray], row: int) -> dict[str, Any]:
 def _plain(value: Any) -> Any:
     if isinstance(value, bytes):
         return value.decode(errors="replace")
-    return [_plain(item) for item in value] if value.ndim else value.item()
+    return [_plain(item) for item in value] if value.dtype.hasobject else value.tolist()

@@ -1,0 +1,98 @@
+"""Calls any Keras model on ids, whatever it names its inputs, and names its outputs."""
+
+from typing import Any
+
+import keras
+import tensorflow as tf
+from keras import tree
+
+from keras_transformer.backend.tensors import nested_layers
+from keras_transformer.errors import InputError
+from keras_transformer.text.tokenizers.framing import Framing
+
+Outputs = dict[str, Any]
+
+_OURS = ("status", "length")  # Outputs that the export adds.
+
+
+class Caller:
+    """Beside its ids, a model may take their padding mask, and segment ids, which are all 0.
+
+    Attributes:
+        declared_width: The length of ids that the model's `Input` asks for, if any.
+        built_width: The length that it was built for, which may only be that of its first batch.
+        is_half: Whether any of it computes in half precision.
+    """
+
+    def __init__(self, model: keras.Model, framing: Framing) -> None:
+        self.model, self._dtype = model, framing.dtype
+        self.is_half = any("16" in layer.compute_dtype for layer in nested_layers(model))
+        self._inputs = _inputs(model)
+        self._roles = _roles(self._inputs)
+        ids = tree.flatten(self._inputs)[self._roles.index("ids")]
+        if len(ids.shape) != 2 or ids.dtype == "string":
+            raise InputError(
+                f"With `tokenizer`, a model must read ids of shape [batch, time]. This one reads "
+                f"{ids.dtype} of shape {ids.shape}."
+            )
+        # A Sequential without an `Input` makes up one of floats, at the shape of its first batch.
+        made_up = isinstance(model, keras.Sequential) and keras.backend.is_float_dtype(ids.dtype)
+        self.built_width: int | None = ids.shape[1]
+        self.declared_width = ids.shape[1] if _has_inputs(model) and not made_up else None
+
+    def __call__(self, ids: tf.Tensor, lengths: tf.Tensor) -> Outputs:
+        parts = {
+            "ids": tf.cast(ids, self._dtype),
+            "mask": tf.sequence_mask(lengths, ids.shape[1] or tf.shape(ids)[1]),
+            "segments": tf.zeros_like(ids),
+        }
+        inputs = tree.pack_sequence_as(self._inputs, [parts[role] for role in self._roles])
+        outputs = tree.flatten_with_path(self.model(inputs, training=False))
+        return {_name(path): _plain(tensor) for path, tensor in outputs if tensor is not None}
+
+
+def _has_inputs(model: keras.Model) -> bool:
+    return bool(getattr(model, "inputs", None))
+
+
+def _inputs(model: keras.Model) -> Any:
+    """Symbolic tensors, in the structure that the model takes."""
+    if not (model.built or model.weights):
+        raise InputError(f"'{model.name}' has no weights yet. Train it, or call it on a batch.")
+    if _has_inputs(model):
+        return model.inputs[0] if isinstance(model, keras.Sequential) else model.input
+    shapes = (model.get_build_config() or {}).get("input_shape") or (None, None)
+    return tree.map_shape_structure(lambda shape: keras.KerasTensor(shape, "int32"), shapes)
+
+
+def _roles(inputs: Any) -> list[str]:
+    named = [
+        (path[-1] if path and isinstance(path[-1], str) else tensor.name, tensor)
+        for path, tensor in tree.flatten_with_path(inputs)
+    ]
+    roles = [_role(*each) for each in named] if len(named) > 1 else ["ids"]
+    if roles.count("ids") != 1:
+        raise InputError(
+            "With `tokenizer`, a model reads one text: its ids, and perhaps inputs with 'mask' or "
+            f"'segment' in their names. This one takes {[name for name, _ in named]}. To export a "
+            "translator, give its tokenizer to `Seq2Seq.from_model`."
+        )
+    return roles
+
+
+def _role(name: str, tensor: keras.KerasTensor) -> str:
+    if "mask" in name or tensor.dtype == "bool":
+        return "mask"
+    return "segments" if "segment" in name or "token_type" in name else "ids"
+
+
+def _name(path: tuple[Any, ...]) -> str:
+    """A dict's key as it is; else `outputs`, or `outputs_0` and so on."""
+    is_named = path and isinstance(path[0], str) and path[0] not in _OURS
+    return "_".join(map(str, path if is_named else ("outputs", *path)))
+
+
+def _plain(tensor: Any) -> tf.Tensor:
+    """REST cannot send half precision."""
+    tensor = tf.convert_to_tensor(tensor)
+    return tf.cast(tensor, tf.float32 if tensor.dtype.is_floating else tf.int32)

@@ -1,0 +1,163 @@
+"""Runs a model on random ids, to learn what its config does not say.
+
+One row that a model cannot take would fail a whole request. So the lengths that it takes are found
+by trial: a wide convolution needs some, and a table of positions has an end.
+"""
+
+import bisect
+import functools
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from keras_transformer.errors import InputError, cause
+from keras_transformer.serving.graph.classifier.calling import Caller, Outputs
+from keras_transformer.text.tokenizers.framing import Framing
+
+_USUAL_LIMIT = 512
+_FEW_ROWS, _MANY_ROWS = 3, 8
+_SHORT = (0, 1, 2, 4, 7)  # Lengths to try, above the least. A short row feels padding the most.
+
+
+class Trial:
+    """What one model does with ids.
+
+    Attributes:
+        limit: The most ids of a text that are read.
+        least, most: The narrowest and the widest batch that the model is to be given.
+        usual_width: That to which its rows were padded in training, as far as can be told.
+        traced: The model's graph, at every width from `least` to `most`.
+    """
+
+    def __init__(self, caller: Caller, framing: Framing, asked: int | None) -> None:
+        self._caller, self._framing, self._rng = caller, framing, np.random.default_rng(0)
+        self._failure = "it gives no finite output, as when its weights hold NaN"
+        stated = [width for width in (caller.declared_width, framing.width) if width]
+        self.usual_width = stated[0] if stated else caller.built_width
+        self.limit = min([*stated, asked] if asked else stated, default=0)
+        self.limit = self.limit or max(_USUAL_LIMIT, self.usual_width or 0)
+        widths = None if caller.declared_width else self._free_widths()
+        self.least, self.most = widths or self._fixed_width()
+        self.limit = min(self.limit, self.most)
+
+    def outputs(self, width: int, rows: int = _FEW_ROWS) -> Outputs:
+        return self._run(self._ids(rows, width), width)
+
+    @functools.cached_property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Of one row of each output, at its widest."""
+        outputs = self.outputs(self.most)
+        for name, array in outputs.items():
+            if array.shape[:1] != (_FEW_ROWS,):
+                raise InputError(
+                    f"Each output needs a row for each text. For {_FEW_ROWS} texts, `{name}` has "
+                    f"shape {array.shape}."
+                )
+        return {name: array.shape[1:] for name, array in outputs.items()}
+
+    @functools.cached_property
+    def by_token(self) -> frozenset[str]:
+        """The outputs that hold something for each id."""
+        narrow, is_fixed = self.outputs(self.least), self.least == self.most
+        return frozenset(
+            name
+            for name, shape in self.shapes.items()
+            if (shape[:1], narrow[name].shape[1:2]) == ((self.most,), (self.least,))
+            and not (is_fixed and len(shape) == 1)  # That may as well be a vector of this size.
+        )
+
+    def samples(self, name: str) -> np.ndarray:
+        """Many values of one output, as `[any, its last axis]`."""
+        widths = {min(self.least + extra, self.most) for extra in (*_SHORT, 30)}
+        arrays = [self.outputs(width, _MANY_ROWS)[name] for width in sorted(widths)]
+        return np.concatenate([x.reshape(-1, x.shape[-1] if x.ndim > 1 else 1) for x in arrays])
+
+    def padding_effect(self, names: list[str]) -> float:
+        """How far padding moves those outputs, as a share of how far other ids move them."""
+        effects = [0.0]
+        for length in (self.least + extra for extra in _SHORT if self.least + extra < self.most):
+            ids = self._ids(_MANY_ROWS, length)
+            alone = self._run(ids, length)
+            for width in (length + 1, min(length + 24, self.most)):
+                padded = self._run(ids, width)
+                for name in names:
+                    kept = padded[name][:, :length] if name in self.by_token else padded[name]
+                    effects.append(_difference(alone[name], kept))
+        return max(effects)
+
+    def _free_widths(self) -> tuple[int, int] | None:
+        """None unless the model takes a whole range of lengths."""
+        if not self._trace(None):
+            return None
+        halves = [self.limit >> shift for shift in range(self.limit.bit_length())]
+        start = next(filter(self._takes, filter(None, [self.usual_width, *halves])), None)
+        if start is None:
+            return None
+        least = 1 if self._reads(1) else bisect.bisect_left(range(start), True, 1, key=self._reads)
+        most = max(start, self.limit)
+        if not self._takes(most):
+            most = bisect.bisect_left(range(most), True, start, key=lambda n: not self._takes(n))
+            most -= 1
+        between = [width for width in range(least, least + 8) if width < most]
+        return (least, most) if all(map(self._takes, between)) else None
+
+    def _fixed_width(self) -> tuple[int, int]:
+        width = self.usual_width or self.limit
+        if self._trace(width) and self._takes(width):
+            return width, width
+        raise InputError(
+            f"The model fails on {width} ids from 0 to {self._framing.tokenizer.vocab_size - 1}, "
+            f"which are the tokenizer's: {self._failure}. Give the tokenizer that it was trained "
+            "with, and `max_source_length` if it takes only one length."
+        )
+
+    def _trace(self, width: int | None) -> bool:
+        specs = tf.TensorSpec([None, width], tf.int32), tf.TensorSpec([None], tf.int32)
+        try:
+            function = tf.function(self._caller.__call__, autograph=False)
+            self.traced = function.get_concrete_function(*specs)
+        except Exception as error:  # A user's model can fail in any way.
+            self._failure = cause(error)
+            return False
+        return True
+
+    def _takes(self, width: int) -> bool:
+        return self._tried(width) is not None
+
+    def _reads(self, width: int) -> bool:
+        """A convolution wider than its input may give nothing, and the model one same answer."""
+        outputs = self._tried(width, _MANY_ROWS) or {}
+        return any(len(np.unique(np.atleast_1d(x), axis=0)) > 1 for x in outputs.values() if x.size)
+
+    def _tried(self, width: int, rows: int = _FEW_ROWS) -> Outputs | None:
+        try:
+            outputs = self.outputs(width, rows)
+        except tf.errors.OpError as error:
+            self._failure = cause(error.message.strip().splitlines()[-2:])
+            return None
+        return None if any(np.isnan(array).any() for array in outputs.values()) else outputs
+
+    def _ids(self, rows: int, length: int) -> np.ndarray:
+        """With the highest id among them, which a smaller table refuses."""
+        known = np.delete(np.arange(self._framing.tokenizer.vocab_size), self._framing.pad_id)
+        ids = self._rng.choice(known, (rows, length))
+        ids[0, 0] = known[-1]
+        return ids.astype("int32")
+
+    def _run(self, ids: np.ndarray, width: int) -> Outputs:
+        rows, length = ids.shape
+        ids = np.pad(ids, [(0, 0), (0, width - length)], constant_values=self._framing.pad_id)
+        with tf.device("cpu:0"):  # A GPU reads past the end of a table without an error.
+            outputs = self.traced(tf.constant(ids), tf.fill([rows], length))
+        return {name: tensor.numpy() for name, tensor in outputs.items()}
+
+
+def _difference(alone: Any, padded: Any) -> float:
+    """Beyond rounding."""
+    if alone.shape != padded.shape:
+        return np.inf
+    if min(alone.min(), padded.min()) > 0 and alone.max() <= 1:
+        alone, padded = np.log(alone), np.log(padded)  # A sure model's probabilities hardly move.
+    change = np.abs(alone - padded).max() - 1e-6 * max(np.abs(alone).max(), 1)
+    return float(np.nan_to_num(change / max(np.ptp(alone, axis=0).max(), 1e-12), nan=np.inf))
