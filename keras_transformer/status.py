@@ -24,6 +24,9 @@ class Status(enum.IntEnum):
             size pays for. The answer is the best found until then.
         UNKNOWN_TEXT: The text holds a word or a character that the tokenizer does not know.
         UNALIGNED: A tagger's tokens cannot be traced to the text's words. The answer is blank.
+        BAD_AUDIO: The bytes are not a WAV file, or not one of a kind that can be read. The answer
+            is blank.
+        AUDIO_INCOMPLETE: The WAV file ends before its header says. What there is was transcribed.
     """
 
     OK = 0
@@ -37,6 +40,8 @@ class Status(enum.IntEnum):
     OVER_BUDGET = 8
     UNKNOWN_TEXT = 9
     UNALIGNED = 10
+    BAD_AUDIO = 11
+    AUDIO_INCOMPLETE = 12
 
 
 # How Python and the command warn of a row that was answered all the same.
@@ -46,6 +51,8 @@ REMARKS: dict[int, str] = {
     Status.NO_ANSWER: "given no finite score by the model",
     Status.OVER_BUDGET: "cut short by the export's budget of work (`work_budget`)",
     Status.UNKNOWN_TEXT: "not wholly known to the tokenizer",
+    Status.BAD_AUDIO: "not read: not a WAV file of PCM or float samples at 4 to 192 kHz",
+    Status.AUDIO_INCOMPLETE: "read in part: the file ends before its header says",
 }
 
 

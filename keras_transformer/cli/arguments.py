@@ -24,6 +24,10 @@ _DECODING: dict[str, tuple[type, str, str]] = {
     "top_p": (float, "P", "sample among the likeliest tokens that add up to P"),
     "seed": (int, "N", "makes sampling repeatable"),
 }
+SPEECH: dict[str, tuple[type, str, str]] = {
+    "language": (str, "CODE", "what is spoken, such as en or de (default: auto, which detects it)"),
+    "task": (str, "TASK", "transcribe (the default), or translate, which writes English"),
+}
 _FILES = {
     "source": "sources, one a line",
     "target": "targets, line for line",
@@ -58,8 +62,12 @@ def add_model(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_speech(parser: argparse.ArgumentParser) -> None:
+    add_options(parser.add_argument_group("Whisper"), SPEECH)
+
+
 def decoding_options(arguments: argparse.Namespace) -> dict[str, Any]:
-    return given(arguments, [*_DECODING, "n_best"])
+    return given(arguments, [*_DECODING, *SPEECH, "n_best"])
 
 
 def add_corpus(parser: argparse.ArgumentParser, dev: bool = False) -> None:

@@ -7,6 +7,7 @@ import keras
 from keras import ops
 
 from keras_transformer.backend.tensors import Shape, Tensor
+from keras_transformer.decoding.instruction import Instruction
 from keras_transformer.decoding.options import DecodingOptions
 from keras_transformer.decoding.replay.graph import producer
 from keras_transformer.decoding.replay.inputs import first_embedding, table_size
@@ -39,6 +40,7 @@ class TextAssets(keras.Layer):
         decoding: DecodingOptions | None = None,
         source_name: str | None = None,
         target_name: str | None = None,
+        instruction: Instruction | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**{"name": "text_assets", **kwargs, "autocast": False})
@@ -47,6 +49,7 @@ class TextAssets(keras.Layer):
         self.source_tokenizer = source_tokenizer
         self.decoding = decoding or DecodingOptions()
         self.source_name, self.target_name = source_name, target_name
+        self.instruction = instruction or Instruction()
 
     def build(self, logits_shape: Shape) -> None:
         pass
@@ -65,6 +68,7 @@ class TextAssets(keras.Layer):
         # The tokenizers go in as objects: saving serializes them, and a clone shares them.
         config = {name: getattr(self, name) for name in (*_DEFAULT_IDS, *_TOKENIZERS)}
         config |= {name: getattr(self, name) for name in _INPUT_NAMES if self.target_name}
+        config |= {"instruction": dataclasses.asdict(self.instruction)} if self.instruction else {}
         return {**super().get_config(), **config, "decoding": dataclasses.asdict(self.decoding)}
 
     @classmethod
@@ -73,6 +77,8 @@ class TextAssets(keras.Layer):
         for name in _TOKENIZERS:
             if isinstance(config[name], dict):
                 config[name] = keras.saving.deserialize_keras_object(config[name])
+        if instruction := keras.saving.deserialize_keras_object(config.get("instruction")):
+            config["instruction"] = Instruction(**instruction)
         decoding = keras.saving.deserialize_keras_object(config["decoding"])
         return cls(**{**config, "decoding": DecodingOptions(**decoding)})
 
@@ -84,7 +90,7 @@ def with_assets(
     given = {name: value for name, value in given.items() if value is not None}
     earlier: dict[str, Any] = {}
     if isinstance((call := producer(logits)).operation, TextAssets):
-        names = (*_DEFAULT_IDS, *_TOKENIZERS, *_INPUT_NAMES, "decoding")
+        names = (*_DEFAULT_IDS, *_TOKENIZERS, *_INPUT_NAMES, "decoding", "instruction")
         earlier = {name: getattr(call.operation, name) for name in names}
         if given.items() <= earlier.items() and start_token is end_token is None:
             return logits

@@ -17,7 +17,7 @@ from keras_transformer.pretrained.logit_bias import LogitBias
 from keras_transformer.pretrained.name_table import NameTable, TokenTables
 
 # From a tensor's name within a block to our block's attribute.
-_ENCODER_BLOCK = {
+ENCODER_BLOCK = {
     "self_attn.q_proj": "self_attention.query_dense",
     "self_attn.k_proj": "self_attention.key_dense",
     "self_attn.v_proj": "self_attention.value_dense",
@@ -27,14 +27,14 @@ _ENCODER_BLOCK = {
     "fc2": "feed_forward.output_dense",
     "final_layer_norm": "feed_forward_residual.norm",
 }
-_DECODER_BLOCK = _ENCODER_BLOCK | {
+DECODER_BLOCK = ENCODER_BLOCK | {
     "encoder_attn.q_proj": "cross_attention.query_dense",
     "encoder_attn.k_proj": "cross_attention.key_dense",
     "encoder_attn.v_proj": "cross_attention.value_dense",
     "encoder_attn.out_proj": "cross_attention.output_dense",
     "encoder_attn_layer_norm": "cross_attention_residual.norm",
 }
-_ACTIVATIONS = {
+ACTIVATIONS = {
     "relu": "relu",
     "gelu": "gelu",
     "gelu_new": "gelu_tanh",
@@ -49,7 +49,7 @@ _BFLOAT16_ROUNDING = 2**-8
 
 def check(config: Settings) -> None:
     is_bart = config["model_type"] == "bart"
-    config.choice("activation_function", _ACTIVATIONS)
+    config.choice("activation_function", ACTIVATIONS)
     config.require(normalize_before=False, add_final_layer_norm=False)
     config.require(normalize_embedding=is_bart, static_position_embeddings=not is_bart)
 
@@ -60,8 +60,8 @@ def logits(config: Settings, names: NameTable, source: Tensor, target: Tensor) -
     add_positions = _bart_positions if config["model_type"] == "bart" else _marian_positions
 
     def stack(side: str, x: Tensor, *memory: Tensor) -> Tensor:
-        options = _block_options(side, config)
-        kind, parts = (DecoderBlock, _DECODER_BLOCK) if memory else (EncoderBlock, _ENCODER_BLOCK)
+        options = block_options(side, config)
+        kind, parts = (DecoderBlock, DECODER_BLOCK) if memory else (EncoderBlock, ENCODER_BLOCK)
         x = add_positions(config, names, side, root + side, x)
         x = keras.layers.Dropout(options["dropout"], name=f"{side}_dropout")(x)
         for index in range(config[f"{side}_layers"]):
@@ -76,11 +76,11 @@ def logits(config: Settings, names: NameTable, source: Tensor, target: Tensor) -
     return _biased(names, tables.logits(hidden, surely_tied=True))
 
 
-def _block_options(side: str, config: Settings) -> dict[str, Any]:
+def block_options(side: str, config: Settings) -> dict[str, Any]:
     return {
         "num_heads": config[f"{side}_attention_heads"],
         "ff_dim": config[f"{side}_ffn_dim"],
-        "activation": config.choice("activation_function", _ACTIVATIONS),
+        "activation": config.choice("activation_function", ACTIVATIONS),
         "dropout": config.get("dropout", 0.1),
         "attention_dropout": config.get("attention_dropout", 0.0),
         "activation_dropout": config.get("activation_dropout", 0.0),

@@ -6,7 +6,7 @@ bytes in both, here in a NumPy array of objects.
 
 import itertools
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -57,3 +57,20 @@ class Strings:
         rows = [row[row != tokenizer.pad_id] for row in itertools.chain(*tokens)]
         texts = [text.encode() for text in tokenizer.decode(rows)]
         return np.array(texts, object).reshape(tokens.shape[:2])
+
+    # For strings that hold a file's bytes. Numbers have their lowest byte first.
+
+    def words(self, texts: Tensor, count: int) -> Tensor:
+        """`[batch, count]` of uint16, from at most twice as many bytes; zeros past their end."""
+        joined = b"".join(text.ljust(2 * count, b"\0") for text in texts)
+        return np.frombuffer(joined, "<u2").reshape(-1, count)
+
+    def numbers(self, text: Tensor, dtype: str) -> Tensor:
+        """All that a single string holds."""
+        return np.frombuffer(text, np.dtype(dtype).newbyteorder("<"))
+
+    def each(self, function: Callable[..., Tensor], columns: Sequence[Any], width: int) -> Tensor:
+        """`[batch, width]` of float32, from a function of one row's entries in the `columns`."""
+        with np.errstate(all="ignore"):  # As quiet as a graph is about NaN and infinity.
+            rows = list(itertools.starmap(function, zip(*columns, strict=True)))
+        return np.array(rows, "float32").reshape(len(rows), width)

@@ -8,8 +8,10 @@ from keras import ops
 
 from keras_transformer.backend.tensors import Tensor, is_float
 from keras_transformer.decoding.replay.graph import Call, Graph, calls_after
+from keras_transformer.decoding.replay.strides import strides
 from keras_transformer.errors import InputError
 from keras_transformer.layers.embedding import TokenEmbedding, check_ids
+from keras_transformer.layers.log_mel import LogMel
 from keras_transformer.layers.positions import PositionEncoding
 
 Arrays = dict[str, np.ndarray]
@@ -26,10 +28,14 @@ def table_size(embedding: Any) -> int:
 
 
 def position_limit(calls: list[Call]) -> int | None:
-    """The length of the shortest learned position table among `calls`."""
+    """The longest input that fits every learned position table among `calls`."""
     kinds = (TokenEmbedding, PositionEncoding)
-    layers = [c.operation for c in calls if isinstance(c.operation, kinds)]
-    return min(filter(None, (getattr(layer, "max_length", None) for layer in layers)), default=None)
+    limits = (
+        (getattr(call.operation, "max_length", None) or 0) * stride
+        for call, stride in strides(calls).items()
+        if isinstance(call.operation, kinds)
+    )
+    return min(filter(None, limits), default=None)
 
 
 def lengthened(sequence: Tensor, length: int, value: Any, exactly: bool = False) -> Tensor:
@@ -75,6 +81,9 @@ class SourceInputs:
         inputs: By name; the main one is always "source".
         min_length: A shorter source is padded to this, as for a wide convolution.
         max_length: The most positions that a source may have, if there is a limit.
+        front_end: The layer that makes frames of the source, if that is sound. Lengths then count
+            those frames.
+        fixed_length: The frames of a source of features that always has as many.
     """
 
     def __init__(self, graph: Graph, default_pad_id: int) -> None:
@@ -89,6 +98,19 @@ class SourceInputs:
             and (self.embedding is not None or not is_float(main))
         )
         self.pad_value = self._pad_value(graph, default_pad_id)
+        self.front_end = _front_end(graph)
+        self.fixed_length = main.shape[1] if main is not None and len(main.shape) > 2 else None
+        if self.front_end is not None:
+            self.fixed_length = self.max_length = self.front_end.num_frames
+        self._stride = max(strides(graph.source_calls).values(), default=1)
+
+    def default_limit(self, tokens: int) -> int:
+        """What a limit meant for text becomes: the frames that the model holds, or else as many
+        as it shortens to that many positions.
+        """
+        if self.takes_ids or not self.inputs:
+            return tokens
+        return max(self.fixed_length or self.max_length or tokens * self._stride, tokens)
 
     def _pad_value(self, graph: Graph, default_pad_id: int) -> Any:
         if self.takes_ids:
@@ -105,7 +127,7 @@ class SourceInputs:
     @property
     def timed(self) -> list[str]:
         """The inputs whose length may vary."""
-        lengths = ((None,), (self.declared_length,))
+        lengths = ((None,), (self.declared_length,)) if self.front_end is None else ()
         return [name for name, x in self.inputs.items() if x.shape[1:2] in lengths]
 
     def arrays(self, source: Any) -> Arrays:
@@ -134,6 +156,8 @@ class SourceInputs:
         return array
 
     def _check_values(self, array: np.ndarray) -> None:
+        if self.front_end is not None:
+            self.front_end.compute_output_shape(array.shape)
         if self.takes_ids and self.embedding is not None:
             check_ids(array, table_size(self.embedding), f"layer '{self.embedding.name}'")
         if self.max_length and self.takes_ids and array.shape[1] > self.max_length:
@@ -158,6 +182,8 @@ class SourceInputs:
 
     def lengths(self, source: dict[str, Tensor]) -> Tensor:
         """Real positions per sentence, `[batch]`."""
+        if self.front_end is not None:  # The model reads its padding too.
+            return ops.full(ops.shape(source["source"])[:1], self.fixed_length, "int32")
         if "source_mask" in source:
             real = ops.cast(source["source_mask"], "bool")
         else:
@@ -197,6 +223,14 @@ class SourceInputs:
             )
 
         return {name: draw(name, spec).astype(spec.dtype) for name, spec in self.inputs.items()}
+
+
+def _front_end(graph: Graph) -> LogMel | None:
+    """Only if all that the model learns of its source comes through that layer."""
+    given = set(map(id, graph.source_inputs.values()))
+    readers = [call.operation for call in graph.calls if given & set(map(id, call.inputs))]
+    only_one = len(given) == len(readers) == 1
+    return readers[0] if only_one and isinstance(readers[0], LogMel) else None
 
 
 def _fits(shape: tuple[int, ...], expected: tuple[int | None, ...]) -> bool:

@@ -1,5 +1,6 @@
 """What a request does to a batch of strings, as ops that TF Serving links."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -40,3 +41,17 @@ class GraphStrings(Strings):
         content = (rows != tokenizer.pad_id) & (rows != tokenizer.end_id)
         texts = self.graphs[id(tokenizer)].decode(tf.ragged.boolean_mask(rows, content))
         return tf.reshape(texts, [-1, tokens.shape[1]])
+
+    def words(self, texts: tf.Tensor, count: int) -> tf.Tensor:
+        return tf.io.decode_raw(texts, tf.uint16, fixed_length=2 * count)
+
+    def numbers(self, text: tf.Tensor, dtype: str) -> tf.Tensor:
+        return tf.io.decode_raw(text, dtype)
+
+    def each(self, function: Callable[..., Any], columns: Sequence[Any], width: int) -> tf.Tensor:
+        def of_row(row: Sequence[tf.Tensor]) -> tf.Tensor:
+            return tf.ensure_shape(function(*row), [width])
+
+        # One at a time: while it is worked on, a row can take many times its own size.
+        rows = tf.TensorSpec([width], tf.float32)
+        return tf.map_fn(of_row, tuple(columns), fn_output_signature=rows, parallel_iterations=1)
