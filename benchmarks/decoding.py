@@ -2,6 +2,7 @@
 
 python benchmarks/decoding.py runs/multi30k test_2016_flickr.en.gz
 python benchmarks/decoding.py t5.keras newstest2019-src.eng.txt --original google-t5/t5-small
+python benchmarks/decoding.py t5.keras newstest2019-src.eng.txt --int8 --peers ctranslate2-int8
 
 The corpus is sorted by length and cut into batches, of which an even sample is translated, text
 to text. After a pass that is not timed, the contestants take turns. Linux only.
@@ -37,6 +38,9 @@ class Entry:
 def entries(arguments: argparse.Namespace, made: Conversions) -> dict[str, Entry]:
     """Like CTranslate2, our export runs with a thread for each half of a batch, and with both."""
     exports = {"ours, inter 2": (HALVES, {}), "ours, intra 2": (TENSORFLOW, {})}
+    if arguments.int8:
+        for threads, settings in {"inter": HALVES, "intra": TENSORFLOW}.items():
+            exports[f"ours int8, {threads} 2"] = (settings, {"quantization": "int8"})
     if arguments.xla:
         exports["ours, XLA"] = (TENSORFLOW, {"xla": True})
     found = {
@@ -112,12 +116,15 @@ def _row(
 
 
 def _print_against_best(ours: list[Worker], seconds: dict[Worker, list[float]]) -> None:
-    engines = [worker for worker in seconds if worker.name.startswith("CTranslate2 float32")]
-    if engines:
-        best = min(engines, key=lambda worker: statistics.median(seconds[worker]))
-        print(f"\nThe faster float32 engine is {best.name}. Speed over it:")
-        for worker in ours:
-            print(f"  {worker.name}: {spread(ratios(seconds[best], seconds[worker]), '.2f')}")
+    rivals = ["CTranslate2 float32", "CTranslate2 int8"]
+    if any("int8" in worker.name for worker in ours):
+        rivals.append("ours,")
+    for rival in rivals:
+        if engines := [worker for worker in seconds if worker.name.startswith(rival)]:
+            best = min(engines, key=lambda worker: statistics.median(seconds[worker]))
+            print(f"\nThe fastest of its kind is {best.name}. Speed over it:")
+            for worker in ours:
+                print(f"  {worker.name}: {spread(ratios(seconds[best], seconds[worker]), '.2f')}")
 
 
 def run(found: dict[str, Entry], text: Text, arguments: argparse.Namespace) -> None:
@@ -146,6 +153,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("corpus", type=Path, help="source sentences, one to a line")
     parser.add_argument("--original", help="an imported model's hub name or folder")
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
+    parser.add_argument("--int8", action="store_true", help="also enter an int8 export")
     parser.add_argument("--xla", action="store_true", help="also enter an XLA export")
     parser.add_argument(
         "--batch-size",
