@@ -27,6 +27,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--format", choices=("savedmodel", "ctranslate2", "litert"), default="savedmodel"
     )
+    parser.add_argument(
+        "--quantization",
+        metavar="TYPE",
+        help="such as int8, with which a SavedModel runs only on x86 (default: none)",
+    )
     saved = parser.add_argument_group("a SavedModel")
     saved.add_argument(
         "--signatures",
@@ -48,8 +53,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a row may ask for X times the work of ordinary text of its size (default: 30)",
     )
     add_classifier(parser)
-    other = parser.add_argument_group("CTranslate2 and LiteRT")
-    other.add_argument("--quantization", metavar="TYPE", help="such as int8 (default: none)")
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -58,15 +61,13 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _saved_model(arguments: argparse.Namespace) -> Path:
-    if arguments.quantization is not None:
-        raise InputError("--quantization needs --format ctranslate2 or litert.")
     about = None if arguments.about is None else _read_about(arguments.about)
     sampling = {k.removeprefix("sample_"): v for k, v in given(arguments, _SAMPLING).items()}
     if given(arguments, FLAGS):
         model, options = open_classifier(arguments)
     else:
         model, options = open_model(arguments.model, needs_text=False), {}
-    options |= decoding_options(arguments) | given(arguments, _PASSED_ON)
+    options |= decoding_options(arguments) | given(arguments, [*_PASSED_ON, "quantization"])
     return library().export(model, arguments.out, sampling=sampling, about=about, **options)
 
 

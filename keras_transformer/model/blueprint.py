@@ -78,7 +78,7 @@ def unpacked(export: Path) -> Iterator[Path]:
     """A temporary folder that `keras.saving.load_model` reads."""
     if not (export / BLUEPRINT).is_file():
         raise InputError(
-            f"The export at {export} holds no Keras model ({BLUEPRINT}). "
+            f"The export at {export} holds no Keras model ({BLUEPRINT}); one in int8 never does. "
             "Give the run folder or `.keras` file behind it."
         )
     with tempfile.TemporaryDirectory() as name:

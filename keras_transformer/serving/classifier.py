@@ -11,10 +11,10 @@ import numpy as np
 from keras_transformer.decoding.limits import MERGED_ROWS
 from keras_transformer.decoding.options import LONGEST
 from keras_transformer.errors import ExportError, InputError, check_choice, check_positive
-from keras_transformer.layers.lora import merged_lora
 from keras_transformer.serving.files import DEFAULT
 from keras_transformer.serving.plan import layer_counts
-from keras_transformer.serving.publish import Servable, publish
+from keras_transformer.serving.publish import Int8, Servable, publish
+from keras_transformer.serving.quantization import stored_weights
 from keras_transformer.serving.runtime.verify import Verification
 from keras_transformer.serving.warm_up import WarmUp
 from keras_transformer.status import Status
@@ -33,6 +33,7 @@ def export_classifier(
     labels: Iterable[str] | None,
     multi_label: bool | None,
     about: Mapping[str, Any] | None,
+    quantization: str | None,
     max_source_length: int | None = None,
     **others: Any,
 ) -> Path:
@@ -46,8 +47,8 @@ def export_classifier(
     texts = _sample_texts(framing.tokenizer)
     return publish(
         path,
-        lambda folder: _servable(model, classifier, texts),
-        lambda servable, verified: _compare(classifier, texts, verified),
+        lambda folder: _servable(model, classifier, texts, quantization),
+        lambda servable, verified: _compare(classifier, texts, servable, verified),
         about,
     )
 
@@ -89,17 +90,21 @@ def _sample_texts(tokenizer: BaseTokenizer) -> np.ndarray:
     return as_strings(["A dog runs.", "Zwölf Boxkämpfer, 12 €", *known, ""])
 
 
-def _servable(model: keras.Model, classifier: "Classifier", texts: np.ndarray) -> Servable:
-    with merged_lora(model):
+def _servable(
+    model: keras.Model, classifier: "Classifier", texts: np.ndarray, quantization: str | None
+) -> Servable:
+    int8 = Int8(_own_answers(classifier, texts), measures={}) if quantization else None
+    with stored_weights(model, quantization) as weights:
         signature = classifier.traced()
         return Servable(
             signatures={DEFAULT: signature},
-            weights=[weight.value for weight in model.weights],
+            weights=weights,
             modules=list(classifier.strings.graphs.values()),
             warm_up=[WarmUp(DEFAULT, {"text": texts})],
             card=_card(model, classifier, signature.structured_outputs.keys()),
             merged_rows=MERGED_ROWS,
             request_rows=classifier.limits.request_rows,
+            int8=int8,
         )
 
 
@@ -124,18 +129,29 @@ def _card(model: keras.Model, classifier: "Classifier", outputs: Set[str]) -> di
     }
 
 
+def _own_answers(classifier: "Classifier", texts: np.ndarray) -> dict[str, np.ndarray]:
+    rows = [classifier.alone(text) for text in texts]
+    return {name: np.array([row[name] for row in rows]) for name in rows[0]}
+
+
 def _compare(
-    classifier: "Classifier", texts: np.ndarray, verified: Callable[[], Verification]
+    classifier: "Classifier",
+    texts: np.ndarray,
+    servable: Servable,
+    verified: Callable[[], Verification],
 ) -> None:
-    """The server's loader must answer each row of a batch as the model answers it alone."""
-    own = [classifier.alone(text) for text in texts]
+    """The server's loader must answer each row of a batch as the model answers it alone.
+
+    In int8 it need only come close, which `verify_export` sees to.
+    """
+    own = {} if servable.int8 else _own_answers(classifier, texts)
     served = verified().outputs[DEFAULT]
     if (served["status"] == Status.NO_ANSWER).any():
         raise ExportError("The model gives outputs that are not finite. Nothing was published.")
     tolerance = 0.1 if classifier.forward.caller.is_half else 1e-3
     # Labels follow from the scores, but rounding can tip a near tie.
-    for name in sorted(served.keys() - ({"label", "labels"} if classifier.head else set())):
-        found, wanted = served[name], np.array([row[name] for row in own], served[name].dtype)
+    for name in sorted(own.keys() - ({"label", "labels"} if classifier.head else set())):
+        found, wanted = served[name], own[name].astype(served[name].dtype)
         if not _agree(found, wanted, tolerance):
             raise ExportError(
                 f"The export's `{name}` is {found!r:.80} where the model's is {wanted!r:.80}. A "

@@ -11,13 +11,14 @@ import numpy as np
 from keras_transformer.backend.tensors import require_tensorflow
 from keras_transformer.decoding.limits import MERGED_ROWS, WORK_BUDGET
 from keras_transformer.errors import ExportError, InputError, cause
-from keras_transformer.layers.lora import merged_lora
 from keras_transformer.model.blueprint import write_blueprint
 from keras_transformer.model.seq2seq import Seq2Seq
 from keras_transformer.serving.classifier import export_classifier
+from keras_transformer.serving.divergence import divergence
 from keras_transformer.serving.files import DEFAULT
 from keras_transformer.serving.plan import Plan
-from keras_transformer.serving.publish import Servable, publish
+from keras_transformer.serving.publish import Int8, Servable, publish
+from keras_transformer.serving.quantization import check_quantization, stored_weights
 from keras_transformer.serving.runtime.verify import Verification
 from keras_transformer.serving.warm_up import WarmUp
 from keras_transformer.status import Status
@@ -40,6 +41,7 @@ def export(
     sampling: Mapping[str, Any] | None = None,
     about: Mapping[str, Any] | None = None,
     xla: bool = False,
+    quantization: str | None = None,
     work_budget: float = WORK_BUDGET,
     **options: Any,
 ) -> Path:
@@ -53,8 +55,8 @@ def export(
             any Keras model that reads ids: a classifier, a tagger or an encoder.
         path: The folder of versions, such as `saved_models/en_de`.
         tokenizer: What gave such a model its ids in training: one of ours, a `TextVectorization`
-            or keras-nlp's. Of the arguments for a `Seq2Seq` below, `about` and the option
-            `max_source_length` then apply.
+            or keras-nlp's. Of the arguments for a `Seq2Seq` below, `about`, `quantization` and the
+            option `max_source_length` then apply.
         labels: The names of its classes or tags, in the order of its outputs; two for a single
             unit. Without them, the export returns the model's own outputs.
         multi_label: Whether a text may have several labels. By default it may if the model ends
@@ -66,6 +68,8 @@ def export(
         about: Facts for the model card, such as the data's credit and licence, and a score.
         xla: Also compile the search for requests of one short sentence. That pays for small
             models, and the server must then be started with `--xla_cpu_compilation_enabled=true`.
+        quantization: `"int8"` stores the large weights in int8, and multiplies by them in int8.
+            Such an export runs only on x86, and does not load back as a Keras model.
         work_budget: How many times the cost of ordinary sentences of its size a row may ask for.
             The search of a row that asks for more is cut short, with `Status.OVER_BUDGET`.
         **options: See `DecodingOptions`. They are fixed in the export. `n_best` is the length of
@@ -75,6 +79,7 @@ def export(
         The new version's folder.
     """
     require_tensorflow("Exporting", "Save the model, and export it with KERAS_BACKEND=tensorflow.")
+    check_quantization(model, quantization, xla)
     if tokenizer is not None and not isinstance(model, Seq2Seq):
         given = {
             "signatures": set(signatures or ()) - {DEFAULT},
@@ -83,7 +88,9 @@ def export(
             "work_budget": work_budget != WORK_BUDGET,
         }
         options |= {name: value for name, value in given.items() if value}
-        return export_classifier(model, path, tokenizer, labels, multi_label, about, **options)
+        return export_classifier(
+            model, path, tokenizer, labels, multi_label, about, quantization, **options
+        )
     if any(setting is not None for setting in (tokenizer, labels, multi_label)):
         raise InputError(
             "`labels` and `multi_label` need `tokenizer`. None of the three goes with a `Seq2Seq`, "
@@ -93,8 +100,8 @@ def export(
     plan = Plan.of(model, options, signatures, sampling, xla, work_budget)
     return publish(
         path,
-        lambda folder: _servable(model, plan, folder),
-        lambda servable, verified: _compare(model, plan, servable.warm_up[0].inputs, verified),
+        lambda folder: _servable(model, plan, quantization, folder),
+        lambda servable, verified: _compare(model, plan, servable, verified),
         about,
     )
 
@@ -106,20 +113,29 @@ def _as_seq2seq(model: keras.Model) -> Seq2Seq:
         raise InputError(f"{error} A classifier, tagger or encoder needs `tokenizer`.") from None
 
 
-def _servable(model: Seq2Seq, plan: Plan, folder: Path) -> Servable:
+def _servable(model: Seq2Seq, plan: Plan, quantization: str | None, folder: Path) -> Servable:
     from keras_transformer.serving.graph.signatures import trace_signatures
 
-    with merged_lora(model):
+    inputs = _sample_source(model, plan)
+    answers = _own_answers(model, plan, inputs) if quantization else None
+    with stored_weights(model, quantization) as weights:
         signatures, tokenizers = trace_signatures(model.translator, plan)
         return Servable(
             signatures=signatures,
-            weights=[*(weight.value for weight in model.weights), *_blueprint(model, folder)],
+            weights=weights if quantization else [*weights, *_blueprint(model, folder)],
             modules=tokenizers,
             warm_up=_warm_up(model, plan, signatures),
             card=plan.card(model),
             merged_rows=MERGED_ROWS if plan.merges else 1,
             request_rows=plan.limits.request_rows,
+            int8=_int8(model, plan, inputs, answers) if answers else None,
         )
+
+
+def _int8(model: Seq2Seq, plan: Plan, inputs: Arrays, answers: Arrays) -> Int8:
+    _check_answered(answers)
+    measures = divergence(model, plan.default, inputs, answers)
+    return Int8(None if _by_chance(plan) else answers, measures)
 
 
 def _blueprint(model: Seq2Seq, folder: Path) -> list[np.ndarray]:
@@ -182,22 +198,38 @@ def _compilations(model: Seq2Seq, plan: Plan) -> list[WarmUp]:
     return [WarmUp(DEFAULT, {"text": as_strings([texts[at]])}) for at in wanted]
 
 
-def _compare(
-    model: Seq2Seq, plan: Plan, inputs: Arrays, verified: Callable[[], Verification]
-) -> None:
-    """The server's loader must answer the default's warm-up as the model does."""
+def _own_answers(model: Seq2Seq, plan: Plan, inputs: Arrays) -> Arrays:
     from keras_transformer.serving.graph.signatures import serve
 
     with keras.device("cpu:0"):  # A GPU's TF32 products would round otherwise than the server's.
-        own = serve(DEFAULT, inputs, model.translator.pipeline(plan.limits), plan)
-    served = verified().outputs[DEFAULT]
-    if (served["status"] == Status.NO_ANSWER).any():
+        return serve(DEFAULT, inputs, model.translator.pipeline(plan.limits), plan)
+
+
+def _by_chance(plan: Plan) -> bool:
+    """There is nothing to compare unseeded samples with."""
+    return plan.default.samples and plan.default.seed is None
+
+
+def _check_answered(outputs: Arrays) -> None:
+    if (outputs["status"] == Status.NO_ANSWER).any():
         raise ExportError(
             "The model gives no output a finite score: its weights hold NaN, or the options "
             "forbid every output. Nothing was published."
         )
-    if plan.default.samples and plan.default.seed is None:
-        return  # It answered, and there is nothing to compare unseeded samples with.
+
+
+def _compare(
+    model: Seq2Seq, plan: Plan, servable: Servable, verified: Callable[[], Verification]
+) -> None:
+    """The server's loader must answer the default's warm-up as the model does.
+
+    In int8 it need only come close, which `verify_export` sees to.
+    """
+    own = None if servable.int8 else _own_answers(model, plan, servable.warm_up[0].inputs)
+    served = verified().outputs[DEFAULT]
+    _check_answered(served)
+    if own is None or _by_chance(plan):
+        return
     half = any("16" in layer.compute_dtype for layer in model.layers)
     pairs = zip(_answers(served, model), _answers(own, model), strict=True)
     for (answer, score), (own_answer, own_score) in pairs:

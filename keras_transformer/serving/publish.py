@@ -13,13 +13,33 @@ from pathlib import Path
 from typing import Any
 
 import keras
+import numpy as np
 
 from keras_transformer._version import __version__
 from keras_transformer.errors import InputError
 from keras_transformer.paths import PARTIAL, local_path, sync, versions
-from keras_transformer.serving.files import BATCHING, CARD, FORMAT_VERSION
+from keras_transformer.serving.files import (
+    BATCHING,
+    CARD,
+    FORMAT_VERSION,
+    INT8_NEEDS,
+    MODEL_ANSWERS,
+)
+from keras_transformer.serving.runtime.distance import write_model_answers
 from keras_transformer.serving.runtime.verify import Verification, verify_export
 from keras_transformer.serving.warm_up import WarmUp, write_warm_up
+
+
+@dataclasses.dataclass(frozen=True)
+class Int8:
+    """What a version with int8 weights is held against."""
+
+    answers: dict[str, np.ndarray] | None  # The model's, to the first warm-up. None if by chance.
+    measures: dict[str, float]
+
+    def card(self) -> dict[str, Any]:
+        answers = MODEL_ANSWERS.name if self.answers else None
+        return {"type": "int8", "needs": INT8_NEEDS, "answers": answers, **self.measures}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,6 +53,7 @@ class Servable:
     card: dict[str, Any]
     merged_rows: int  # How many rows of different clients a server may run together.
     request_rows: int
+    int8: Int8 | None = None
 
 
 def publish(
@@ -87,7 +108,10 @@ def _staging(base: Path) -> Iterator[Path]:
 def _write(servable: Servable, about: dict[str, Any], folder: Path) -> None:
     from keras_transformer.serving.graph.saving import TENSORFLOW_VERSION, save_graph
 
-    save_graph(folder, servable.signatures, servable.weights, servable.modules)
+    int8 = servable.int8
+    save_graph(folder, servable.signatures, servable.weights, servable.modules, steady=bool(int8))
+    if int8 and int8.answers:
+        write_model_answers(folder, int8.answers)
     write_warm_up(folder, servable.warm_up)
     (folder / BATCHING).write_text(_batching(servable.merged_rows, servable.request_rows))
     libraries = {
@@ -100,6 +124,7 @@ def _write(servable: Servable, about: dict[str, Any], folder: Path) -> None:
         "format_version": FORMAT_VERSION,
         "about": about,
         **servable.card,
+        "quantization": int8 and int8.card(),
         "versions": libraries,
     }
     text = json.dumps(card, indent=2, ensure_ascii=False, default=lambda number: number.item())

@@ -142,7 +142,6 @@ def test_evaluate_agrees_with_sacrebleu(run):
         ("translate . --beam-size 0", "`beam_size` must be"),
         ("export . --out gs://b/m", "not a local path"),
         ("export .", "required: --out"),
-        ("export . --out m --quantization int8", "needs --format ctranslate2"),
         ("export . --out m --format ctranslate2 --beam-size 2", "--beam-size is for a SavedModel"),
         ("export . --out m --format litert --xla", "--xla is for a SavedModel"),
         ("export . --out m --about en", "en is not JSON"),

@@ -7,12 +7,17 @@ import tensorflow as tf
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 from keras_transformer.serving.files import GRAPH
+from keras_transformer.serving.graph.int8.steady import make_steady
 
 TENSORFLOW_VERSION: str = tf.__version__
 
 
 def save_graph(
-    folder: Path, signatures: dict[str, Any], weights: list[Any], modules: list[tf.Module]
+    folder: Path,
+    signatures: dict[str, Any],
+    weights: list[Any],
+    modules: list[tf.Module],
+    steady: bool = False,
 ) -> None:
     root = tf.Module()
     root.tokenizers = modules
@@ -22,13 +27,15 @@ def save_graph(
     root.captured = [v for function in signatures.values() for v in function.variables]
     no_gradients = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
     tf.saved_model.save(root, str(folder), signatures, no_gradients)
-    _compact(folder)
+    _compact(folder, steady)
 
 
-def _compact(folder: Path) -> None:
+def _compact(folder: Path, steady: bool) -> None:
     """Takes a third off the graph's size."""
     saved = SavedModel.FromString((folder / GRAPH).read_bytes())
     for function in saved.meta_graphs[0].graph_def.library.function:
+        if steady:
+            make_steady(function)
         _shorten_names(function)
         for node in function.node_def:
             node.attr.pop("_output_shapes", None)  # Every loader infers them anew.

@@ -15,7 +15,14 @@ import numpy as np
 
 from keras_transformer.errors import DataWarning, ExportError, InputError, cause
 from keras_transformer.paths import find_export, local_path
-from keras_transformer.serving.files import CARD, DEFAULT, FORMAT_VERSION, VARIABLES
+from keras_transformer.serving.files import (
+    CARD,
+    DEFAULT,
+    FORMAT_VERSION,
+    INT8_NEEDS,
+    INT8_OP,
+    VARIABLES,
+)
 from keras_transformer.serving.runtime.saved_graph import (
     damaged,
     read_signatures,
@@ -76,6 +83,7 @@ class ExportedModel:
             with without(held.keys() - self._signatures.keys(), self.path) as folder:
                 self._session = Session(folder, ONE_GRAPPLER_PASS if quick_start else b"")
         except SessionError as error:
+            refuse_without_int8(self.path, str(error))
             raise damaged(self.path, cause(error)) from error
 
     def __call__(self, signature: str = DEFAULT, /, **inputs: Any) -> dict[str, np.ndarray]:
@@ -89,6 +97,7 @@ class ExportedModel:
         try:
             arrays = self._session.run(called.feeds(inputs), list(called.outputs.values()))
         except SessionError as error:
+            refuse_without_int8(self.path, str(error))
             raise ExportError(f"The export at {self.path} failed: {cause(error)}") from error
         return dict(zip(called.outputs, arrays, strict=True))
 
@@ -159,6 +168,15 @@ def open_export(path: str | Path) -> tuple[Path, dict[str, Any]]:
             raise damaged(folder, f"it has no {pattern}. Copy the whole folder again.")
     refuse_unsafe_ops(folder, xla=card.get("xla") is True)
     return folder, card
+
+
+def refuse_without_int8(folder: Path, failure: str) -> None:
+    """A build may lack the op, or only its kernel, which shows at the first request."""
+    if INT8_OP in failure:
+        raise ExportError(
+            f"This machine cannot run the int8 export at {folder}. It needs {INT8_NEEDS}. Serve it "
+            f"on x86, or export without `quantization`. TensorFlow said: {cause(failure)}"
+        )
 
 
 def read_card(folder: Path) -> dict[str, Any]:

@@ -15,9 +15,10 @@ from typing import Any
 import numpy as np
 
 from keras_transformer.errors import ExportError, InputError, cause, check_positive
-from keras_transformer.serving.files import BATCHING
+from keras_transformer.serving.files import BATCHING, DEFAULT
 from keras_transformer.serving.runtime import session
-from keras_transformer.serving.runtime.exported import open_export
+from keras_transformer.serving.runtime.distance import distance
+from keras_transformer.serving.runtime.exported import open_export, refuse_without_int8
 from keras_transformer.serving.runtime.saved_graph import Signature, reachable_ops, read_signatures
 from keras_transformer.serving.warm_up import WarmUp, read_warm_up
 
@@ -38,6 +39,10 @@ class Verification:
         first_seconds: The time of the first run, which optimizes the graph.
         seconds: The median time of the later runs.
         outputs: The answers.
+        distance: How far an int8 export is from its model; empty for any other. Of the default's
+            answers just now: `same_answers`, the share that are the model's, and `gap`, the mean
+            relative difference of their scores. For a `Seq2Seq`, also as measured on exporting:
+            `divergence`, in nats a token, and `agreement` on the likeliest token.
     """
 
     path: Path
@@ -46,6 +51,7 @@ class Verification:
     first_seconds: dict[str, float]
     seconds: dict[str, float]
     outputs: dict[str, dict[str, np.ndarray]]
+    distance: dict[str, float] = dataclasses.field(default_factory=dict)
 
 
 def verify_export(path: str | Path, repeats: int = 5) -> Verification:
@@ -62,10 +68,10 @@ def verify_export(path: str | Path, repeats: int = 5) -> Verification:
         repeats: How often each request is run again, to time it.
 
     Raises:
-        ExportError: The server would fail on it.
+        ExportError: The server would fail on it, or in int8 it is too far from its model.
     """
     check_positive(repeats=repeats)
-    folder, _ = open_export(path)
+    folder, card = open_export(path)
     signatures, ops = read_signatures(folder), sorted(reachable_ops(folder))
     requests = _requests(folder, signatures)
     _check_batching(folder)
@@ -80,7 +86,8 @@ def verify_export(path: str | Path, repeats: int = 5) -> Verification:
         outputs.setdefault(name, answer)
         first.setdefault(name, seconds)
         later.setdefault(name, statistics.median(seconds for _, seconds in again))
-    return Verification(folder, ops, result["load_seconds"], first, later, outputs)
+    how_far = distance(folder, card, outputs[DEFAULT]) if card.get("quantization") else {}
+    return Verification(folder, ops, result["load_seconds"], first, later, outputs, how_far)
 
 
 def _requests(folder: Path, signatures: dict[str, Signature]) -> list[WarmUp]:
@@ -116,6 +123,7 @@ def _run_elsewhere(folder: Path, ops: list[str], runs: list[Any]) -> dict[str, A
             words = cause(done.stderr.decode(errors="replace")[-300:])
             raise ExportError(f"Running the export ended with status {done.returncode}: {words}")
         result = pickle.loads(answer.read_bytes())
+    refuse_without_int8(folder, str(result.get("missing") or result.get("error")))
     if "missing" in result:
         raise ExportError(f"The stock server lacks these ops: {', '.join(result['missing'])}.")
     if "error" in result:

@@ -8,6 +8,7 @@ import tensorflow as tf
 from keras import ops
 
 from keras_transformer.backend import kernels
+from keras_transformer.backend.packed import weights_in_use
 from keras_transformer.backend.tf.loops import in_pieces
 from keras_transformer.decoding.engine import at_once
 from keras_transformer.decoding.rows import Ids
@@ -48,7 +49,7 @@ class Forward:
     def in_pieces(self, ids: Ids) -> Outputs:
         """A few rows of like length at a time; of equal length, if padding would change them."""
         # Read once, out here: pieces that touched variables would have to wait for each other.
-        weights = [(weight, ops.copy(weight)) for weight in self.caller.model.weights]
+        weights = [(weight, ops.copy(weight)) for weight in weights_in_use(self.caller.model)]
 
         def on_piece(piece: Ids) -> Outputs:
             with keras.StatelessScope(weights, initialize_variables=False), kernels.tuned("search"):

@@ -1,0 +1,71 @@
+"""How far int8 moves a `Seq2Seq`'s predictions, when it is given the same tokens to go on from.
+
+Whole answers say less: after one near tie, a search may end anywhere.
+"""
+
+import keras
+import numpy as np
+from keras import ops, tree
+
+from keras_transformer.backend import loops
+from keras_transformer.backend.tensors import Tensor
+from keras_transformer.decoding.options import DecodingOptions
+from keras_transformer.decoding.replay.inputs import pad_rows
+from keras_transformer.errors import ExportError
+from keras_transformer.model.seq2seq import Seq2Seq
+from keras_transformer.status import Status
+
+Arrays = dict[str, np.ndarray]
+
+_MOST_NATS = 0.25
+_MOST_TOKENS = 32
+
+
+def divergence(
+    model: Seq2Seq, options: DecodingOptions, inputs: Arrays, answers: Arrays
+) -> dict[str, float]:
+    """Along the model's own answers to those inputs. Call it within `stored_weights`."""
+    source, (labels, real) = _source(model, options, inputs), _labels(model, answers)
+    rows = np.arange(len(labels))
+    source = {name: array[rows % len(array)] for name, array in source.items()}
+
+    def logits(batch: tuple[dict[str, Tensor], Tensor]) -> Tensor:
+        return model.replay.logits(*batch)
+
+    with keras.device("cpu:0"):
+        batch = tree.map_structure(ops.convert_to_tensor, (source, labels))
+        with keras.StatelessScope(initialize_variables=False):  # The model's own weights.
+            own = _log_probs(logits(batch))[real]
+        rounded = _log_probs(loops.compile_inference(logits, model)(batch))[real]
+    nats = float((np.exp(own) * (own - rounded)).sum(1).mean())
+    if not nats <= _MOST_NATS:
+        raise ExportError(
+            f"In int8, the predictions diverge from the model's by {nats:.3g} nats a token, and "
+            f"the limit is {_MOST_NATS}. Nothing was published. Export this model in float32."
+        )
+    return {"divergence": nats, "agreement": float(np.mean(own.argmax(1) == rounded.argmax(1)))}
+
+
+def _source(model: Seq2Seq, options: DecodingOptions, inputs: Arrays) -> Arrays:
+    replay = model.replay
+    if replay.decoder_only or model.source_tokenizer is None:
+        return replay.sample
+    ids = [ids for ids, _ in model.translator.source_ids(list(inputs["text"]), options)]
+    return {"source": pad_rows(ids, replay.source.pad_value, replay.source.inputs["source"].dtype)}
+
+
+def _labels(model: Seq2Seq, answers: Arrays) -> tuple[np.ndarray, np.ndarray]:
+    """The ids of each answer, and where they are not padding."""
+    if model.tokenizer is None:
+        rows = [row[row != model.pad_id] for row in answers["tokens"]]
+    else:
+        texts = [text.decode(errors="replace") for text in answers["text"]]
+        rows = [[*ids, model.end_id] for ids in model.tokenizer.encode(texts)]
+    most = min(_MOST_TOKENS, model.replay.max_target_length or _MOST_TOKENS)
+    labels = pad_rows([row[:most] for row in rows], model.pad_id, "int32")
+    return labels, (labels != model.pad_id) & (answers["status"] != Status.EMPTY)[:, None]
+
+
+def _log_probs(logits: Tensor) -> np.ndarray:
+    """Finite, even for a token that the model rules out."""
+    return np.maximum(ops.convert_to_numpy(ops.log_softmax(ops.cast(logits, "float32"))), -1e4)
