@@ -1,4 +1,7 @@
-"""A text classifier from `EncoderBlock`. The padding mask reaches Keras's own pooling layer."""
+"""A text classifier from `EncoderBlock`, trained and then exported for TF Serving.
+
+The padding mask reaches Keras's own pooling layer.
+"""
 
 import itertools
 import random
@@ -23,7 +26,7 @@ random.shuffle(reviews)
 texts, labels = [text for text, _ in reviews], np.array([label for _, label in reviews])
 
 tokenizer = kt.Tokenizer.train(texts, vocab_size=400)
-ids = keras.utils.pad_sequences(tokenizer.encode(texts), padding="post")
+ids = tokenizer(texts)
 
 # As `keras.Sequential`, and its `fit` is also exact under a `tf.distribute` strategy.
 model = kt.ExactSequential(
@@ -39,3 +42,8 @@ model.fit(ids[40:], labels[40:], batch_size=16, epochs=40, verbose=0)
 
 _, accuracy = model.evaluate(ids[:40], labels[:40], verbose=0)
 print(f"Accuracy on 40 unseen reviews: {accuracy:.0%}")
+
+# The export takes raw text, as it will in the server.
+version = kt.export(model, "saved_models/reviews", tokenizer=tokenizer, labels=["bad", "good"])
+served = kt.ExportedModel(version).classify(["the meal was lovely", "the hotel was not very good"])
+print(f"{version} answers {served}")
