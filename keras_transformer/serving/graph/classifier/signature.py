@@ -69,8 +69,15 @@ class Classifier:
 
     def alone(self, text: bytes) -> Outputs:
         """One text's answer from a plain call to the model, as NumPy's values."""
+
+        def run(ids: Ids) -> Outputs:
+            """If the text is refused, a spare row stands in: not every model takes no rows."""
+            rows = len(ids.lengths)
+            spare = Ids(tf.zeros([1, 1], tf.int32), tf.ones([1], tf.int32))
+            return {k: x[:rows] for k, x in self.forward.whole(ids if rows else spare).items()}
+
         with keras.device("cpu:0"):  # A GPU's TF32 products would round otherwise.
-            answer = self._answer(tf.constant([text]), self.forward.whole)
+            answer = self._answer(tf.constant([text]), run)
         return {name: tensor.numpy()[0] for name, tensor in answer.items()}
 
     def _answer(self, texts: tf.Tensor, run: Callable[[Ids], Outputs]) -> Outputs:

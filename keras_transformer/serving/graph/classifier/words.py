@@ -56,7 +56,7 @@ class WordFinder:
 
         def dense(values: tf.Tensor) -> tf.Tensor:
             values = tf.where(kept, values, tf.zeros([], values.dtype))
-            return spans.with_values(values).to_tensor(shape=[None, most])
+            return _padded(spans.with_values(values), most)
 
         return Words(
             *map(dense, (words, end - tf.strings.length(words, "UTF8_CHAR"), end, token)),
@@ -90,7 +90,11 @@ def _running_total(rows: tf.RaggedTensor, sizes: tf.Tensor) -> tf.Tensor:
     return totals - tf.gather(before, rows.value_rowids())
 
 
+def _padded(rows: tf.RaggedTensor, width: int, value: Any = None) -> tf.Tensor:
+    return tf.ensure_shape(rows.to_tensor(value, shape=[None, width]), [None, width])
+
+
 def _differ(found: tf.RaggedTensor, ids: Ids, room: int) -> tf.Tensor:
     """Whether each row of `found` is not the start of that of `ids`."""
-    dense = found.to_tensor(-1, shape=[None, room])
-    return tf.reduce_any((dense >= 0) & (dense != ids.padded(-1, room)), axis=1)
+    dense = _padded(found, room, -1)
+    return tf.reduce_any((dense >= 0) & tf.not_equal(dense, ids.padded(-1, room)), axis=1)
