@@ -11,9 +11,15 @@ pytestmark = pytest.mark.slow
 EXAMPLES = support.ROOT / "examples"
 
 
-@pytest.mark.parametrize("name", ["classify.py", "transcribe.py"])
-def test_the_example_learns_its_task(name):
-    assert runpy.run_path(EXAMPLES / name)["accuracy"] >= 0.9
+def test_the_example_learns_its_task():
+    assert runpy.run_path(EXAMPLES / "transcribe.py")["accuracy"] >= 0.9
+
+
+@pytest.mark.tensorflow
+def test_the_classifier_learns_and_is_served(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    example = runpy.run_path(EXAMPLES / "classify.py")
+    assert example["accuracy"] >= 0.9 and example["served"] == ["good", "bad"]
 
 
 def test_the_language_model_continues_its_prompts():

@@ -258,7 +258,7 @@ def with_markers(tokenizer):
     import tensorflow as tf
 
     layer = layers.TextVectorization(
-        standardize=lambda text: tf.strings.join(["[cls] ", text, " [sep]"]),
+        standardize=lambda texts: tf.strings.join(["[cls] ", texts, " [sep]"]),
         output_sequence_length=6,
     )
     layer.adapt(TEXTS)
