@@ -126,7 +126,11 @@ class Trial:
         return self._tried(width) is not None
 
     def _reads(self, width: int) -> bool:
-        """A convolution wider than its input may give nothing, and the model one same answer."""
+        """In a graph, a window wider than its input may give nothing, and raise no error."""
+        try:
+            self._caller(tf.constant(self._ids(1, width)), tf.constant([width]))
+        except Exception:  # Outside one, Keras checks more, in any way.
+            return False
         outputs = self._tried(width, _MANY_ROWS) or {}
         return any(len(np.unique(np.atleast_1d(x), axis=0)) > 1 for x in outputs.values() if x.size)
 
