@@ -50,6 +50,8 @@ class TextReader:
 
         if tokenizer.unknown_id is not None:
             ledger.note(ids.holds(tokenizer.unknown_id), Status.UNKNOWN_TEXT)
+        if tokenizer.unknown_bytes:
+            ledger.note(strings.holds(clean, tokenizer.unknown_bytes), Status.UNKNOWN_TEXT)
         ledger.note(clean != valid, Status.NUL)
         ledger.note(valid != texts, Status.INVALID_UTF8)
         ledger.size += xp.minimum(sizes, ids.lengths + _SPARE_TOKENS)
@@ -110,7 +112,8 @@ class Reader(TextReader):
             opening = self.tokenizer.target_start
         else:
             ids, cut = self._checked(given, special.pad_id, self.replay.graph.vocab_size), False
-            starts = ids.padded(-1)[:, 0] == special.start_id
+            adds_start = getattr(self.tokenizer, "adds_start", True)
+            starts = (ids.padded(-1)[:, 0] == special.start_id) & adds_start
             ids = ids.without_first(self.ledger.xp.array(starts, "int32"))
         room = max(limit - len(opening), 0)
         self.ledger.note((ids.lengths > room) | cut, Status.SOURCE_CUT)
@@ -154,7 +157,8 @@ class Reader(TextReader):
     def _tokenized(
         self, text: Text, tokenizer: Any, limit: int, keeps_end: bool = False
     ) -> tuple[Ids, Tensor]:
-        ids, cut, _ = self.text(text, tokenizer, limit, keeps_end, strips=True)
+        as_it_is = tokenizer.keeps_spaces and self.replay.decoder_only
+        ids, cut, _ = self.text(text, tokenizer, limit, keeps_end, strips=not as_it_is)
         return ids, cut
 
     def _checked(self, given: Ids, pad_id: int, table: int | None) -> Ids:

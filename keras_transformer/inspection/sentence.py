@@ -38,11 +38,10 @@ def attention_maps(
         raise InputError(f"`model` must be a Seq2Seq; see `from_model`. Received: {model!r:.60}")
     replay, options = model.replay, model.translator.options(decoding_options)
     row = _source_row(model, text, options)
-    prompt = _prompt(model, row) if replay.decoder_only else []
+    opening = _prompt(model, row) if replay.decoder_only else [model.start_id]
     source = {} if replay.decoder_only else replay.source.arrays(_batch_of_one(row))
     written = _search(model, row, decoding_options) if target is None else _given(model, target)
-    labels = [*prompt, *written]
-    decoder_input = [model.start_id, *labels[:-1]]
+    decoder_input, labels = [*opening, *written][:-1], [*opening, *written][1:]
     given, target_ids = tree.map_structure(
         ops.convert_to_tensor, (source, np.array([decoder_input]))
     )
@@ -82,9 +81,12 @@ def _batch_of_one(row: Any) -> Any:
 
 
 def _prompt(model: Seq2Seq, row: Any) -> list[int]:
-    """As `generate` reads it: without padding or a leading start token."""
+    """As `generate` reads it: without padding, and after one start token if it needs any."""
     ids = _unpadded_ids(model, "text", row)
-    return ids[1:] if ids[:1] == [model.start_id] else ids
+    is_open = ids[:1] == [model.start_id] or (
+        ids and not getattr(model.tokenizer, "adds_start", True)
+    )
+    return ids if is_open else [model.start_id, *ids]
 
 
 def _search(model: Seq2Seq, row: Any, options: dict[str, Any]) -> list[int]:

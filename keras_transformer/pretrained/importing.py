@@ -8,7 +8,7 @@ import keras
 
 from keras_transformer.backend.tensors import Tensor
 from keras_transformer.model.seq2seq import Seq2Seq
-from keras_transformer.pretrained import bart, t5, vocabularies
+from keras_transformer.pretrained import bart, llama, t5, vocabularies
 from keras_transformer.pretrained.checkpoint import Checkpoint, Settings
 from keras_transformer.pretrained.generation import Generation
 from keras_transformer.pretrained.name_table import NameTable
@@ -18,21 +18,27 @@ class _Family(NamedTuple):
     architectures: tuple[str, ...]
     check: Callable[[Settings], None]  # Refuses a config before the weights are downloaded.
     tokenizers: Callable[[Checkpoint, Generation, str], vocabularies.Tokenizers]
-    logits: Callable[[Settings, NameTable, Tensor, Tensor], Tensor]  # From source and target ids.
+    logits: Callable[..., Tensor]  # From the config, a `NameTable` and the `inputs`.
+    inputs: tuple[str, ...] = ("source", "target")
+    generation: type[Generation] = Generation
 
 
 _T5 = ("T5ForConditionalGeneration", "T5WithLMHeadModel", "T5Model")
 _BART = ("BartForConditionalGeneration", "BartModel")
 _MARIAN = ("MarianMTModel", "MarianModel")
+_LLAMA = ("LlamaForCausalLM",)
 _FAMILIES = {
     "t5": _Family(_T5, t5.check, vocabularies.for_t5, t5.logits),
     "bart": _Family(_BART, bart.check, vocabularies.for_bart, bart.logits),
     "marian": _Family(_MARIAN, bart.check, vocabularies.for_marian, bart.logits),
+    "llama": _Family(
+        _LLAMA, llama.check, llama.tokenizers, llama.logits, ("target",), llama.PromptGeneration
+    ),
 }
 
 
 def import_pretrained(name_or_folder: str | Path, *, prefix: str | None = None) -> Seq2Seq:
-    """A pretrained T5, BART or Marian model, with its tokenizer and generation settings.
+    """A pretrained T5, BART, Marian or Llama model, with its tokenizer and generation settings.
 
     The result is built from this package's layers, and fine-tunes, saves and exports like any
     other. No code from the checkpoint is run.
@@ -48,14 +54,13 @@ def import_pretrained(name_or_folder: str | Path, *, prefix: str | None = None) 
     """
     checkpoint = Checkpoint(name_or_folder)
     config, family = checkpoint.config, _family(checkpoint.config)
-    generation = Generation(checkpoint)
+    generation = family.generation(checkpoint)
     decoding = generation.options()
-    vocabularies.refuse_added_tokens(checkpoint)
     tokenizers = family.tokenizers(checkpoint, generation, (prefix or "").strip())
 
     names = NameTable(checkpoint.tensors())
-    inputs = {name: keras.Input((None,), dtype="int32", name=name) for name in ("source", "target")}
-    logits = family.logits(config, names, inputs["source"], inputs["target"])
+    inputs = {name: keras.Input((None,), dtype="int32", name=name) for name in family.inputs}
+    logits = family.logits(config, names, *inputs.values())
     model = Seq2Seq(inputs, logits, name=config["model_type"], decoding=decoding, **tokenizers)
     names.assign(model)
     return model

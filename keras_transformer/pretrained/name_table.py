@@ -88,10 +88,13 @@ class TokenTables:
         source, target: The embeddings, which may be one layer.
     """
 
-    def __init__(self, config: Settings, names: NameTable, root: str = "") -> None:
+    def __init__(self, config: Settings, names: NameTable, root: str = "", only: str = "") -> None:
+        """`only` names the one embedding of a decoder-only model."""
         self._config, self._names = config, names
         shared = f"{root}shared.weight"
         source, target = (f"{root}{side}.embed_tokens.weight" for side in ("encoder", "decoder"))
+        if only:
+            shared = source = target = only
         self._tied = config.get("tie_word_embeddings", True)
         outputs = [_OUTPUT] if self._tied else []
         joint = config.get("share_encoder_decoder_embeddings", True)

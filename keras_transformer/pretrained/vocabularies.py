@@ -17,7 +17,7 @@ Tokenizers = dict[str, BaseTokenizer]  # By the names of `Seq2Seq`'s arguments.
 _STANDARD_TOKEN = r"<(pad|/?s|unk|mask|extra_id_\d+|eop|eod)>"
 
 
-def refuse_added_tokens(checkpoint: Checkpoint) -> None:
+def _refuse_added_tokens(checkpoint: Checkpoint) -> None:
     """transformers cuts such words out of a text before it splits the rest, which we do not."""
     read = checkpoint.optional_settings
     entries = [
@@ -34,6 +34,7 @@ def refuse_added_tokens(checkpoint: Checkpoint) -> None:
 
 def for_t5(checkpoint: Checkpoint, generation: Generation, prefix: str) -> Tokenizers:
     """One SentencePiece model, with the task's prefix before every source."""
+    _refuse_added_tokens(checkpoint)
     proto = _t5_proto(checkpoint)
     tokenizer = Tokenizer(proto, target_start=generation.target_start, **generation.special_ids)
     tokenizer.source_start = tuple(tokenizer.encode([prefix])[0])
@@ -75,6 +76,7 @@ def _fill_unigram(model: Any, saved: Settings) -> None:
 
 def for_bart(checkpoint: Checkpoint, generation: Generation, prefix: str) -> Tokenizers:
     """GPT-2's byte pairs, through keras-nlp."""
+    _refuse_added_tokens(checkpoint)
     if prefix:
         raise InputError("BART has no task prefixes or language tags: leave the prefix out.")
     checkpoint.optional_settings("tokenizer_config.json").require(add_prefix_space=False)
@@ -103,6 +105,7 @@ def _byte_pairs(checkpoint: Checkpoint) -> tuple[dict[str, int], list[str]]:
 
 def for_marian(checkpoint: Checkpoint, generation: Generation, prefix: str) -> Tokenizers:
     """A SentencePiece model for each language, with the target's tag before every source."""
+    _refuse_added_tokens(checkpoint)
 
     def tokenizer(side: str, table_file: str) -> MarianTokenizer:
         proto = checkpoint.path(f"{side}.spm").read_bytes()

@@ -44,6 +44,10 @@ class Strings:
         """`pattern` must mean the same to Python's `re` and to TensorFlow's RE2."""
         return np.array([re.sub(pattern, by, text.decode()).encode() for text in texts], object)
 
+    def holds(self, texts: Tensor, wanted: bytes) -> Tensor:
+        """Whether any of those bytes occurs."""
+        return np.array([any(byte in text for byte in wanted) for text in texts], bool)
+
     def encode(self, tokenizer: BaseTokenizer, texts: Tensor, kept: Any) -> tuple[Tensor, Tensor]:
         """The `kept` slice of each text's ids, as `[batch, time]`, and their lengths."""
         rows = [row[kept] for row in tokenizer.encode([text.decode() for text in texts])]

@@ -31,6 +31,11 @@ class GraphStrings(Strings):
     def replace(self, texts: tf.Tensor, pattern: str, by: str) -> tf.Tensor:
         return tf.strings.regex_replace(texts, pattern, by)
 
+    def holds(self, texts: tf.Tensor, wanted: bytes) -> tf.Tensor:
+        letters = tf.strings.bytes_split(texts)
+        found = tf.reduce_any(letters.values[:, None] == [bytes([x]) for x in wanted], axis=1)
+        return tf.reduce_any(letters.with_values(found), axis=1)
+
     def encode(self, tokenizer: BaseTokenizer, texts: tf.Tensor, kept: Any) -> tuple[Any, Any]:
         ids = self.graphs[id(tokenizer)].encode(texts)[:, kept]
         return ids.to_tensor(), tf.cast(ids.row_lengths(), tf.int32)
