@@ -34,7 +34,11 @@ from keras_transformer.layers.positions import (
 from keras_transformer.layers.protocol import Decoding, NotCacheable
 from keras_transformer.layers.residual import RMSNormalization
 from keras_transformer.layers.subsampling import Subsampling
-from keras_transformer.model.presets import TransformerConfig, build_transformer
+from keras_transformer.model.presets import (
+    TransformerConfig,
+    build_language_model,
+    build_transformer,
+)
 from keras_transformer.model.saving import load_model
 from keras_transformer.model.seq2seq import Seq2Seq
 from keras_transformer.pretrained.importing import import_pretrained
@@ -46,6 +50,7 @@ from keras_transformer.serving.runtime.exported import ExportedModel
 from keras_transformer.serving.runtime.verify import Verification, verify_export
 from keras_transformer.status import Status, Translation
 from keras_transformer.text.corpus.pairs import Corpus, read_pairs
+from keras_transformer.text.corpus.plain_text import PlainText, read_text
 from keras_transformer.text.dataset import make_dataset
 from keras_transformer.text.tokenizers.base import BaseTokenizer
 from keras_transformer.text.tokenizers.byte_pairs import BytePairTokenizer
@@ -85,6 +90,7 @@ __all__ = [
     "MultiHeadAttention",
     "NotCacheable",
     "Perplexity",
+    "PlainText",
     "PositionBias",
     "PositionEncoding",
     "PositionalEmbedding",
@@ -106,6 +112,7 @@ __all__ = [
     "Verification",
     "WarmupSchedule",
     "attention_maps",
+    "build_language_model",
     "build_transformer",
     "convert_layer",
     "export",
@@ -116,6 +123,7 @@ __all__ = [
     "make_dataset",
     "read_config",
     "read_pairs",
+    "read_text",
     "train",
     "verify_export",
 ]

@@ -1,4 +1,4 @@
-"""Score a model's translations with sacreBLEU and chrF."""
+"""Score a model's translations with sacreBLEU and chrF, or a language model by perplexity."""
 
 import argparse
 import json
@@ -6,19 +6,35 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from keras_transformer.cli.arguments import add_corpus, add_model, corpus, with_each_target
-from keras_transformer.cli.translators import open_replies
+from keras_transformer.cli.arguments import (
+    add_corpus,
+    add_model,
+    corpus,
+    decoding_options,
+    flag,
+    given,
+    with_each_target,
+)
+from keras_transformer.cli.plain_text import add_text, texts
+from keras_transformer.cli.translators import open_model, open_replies
 from keras_transformer.errors import InputError
 from keras_transformer.paths import local_path
 from keras_transformer.text import quality
 from keras_transformer.text.corpus.pairs import descriptions
+from keras_transformer.text.corpus.plain_text import PlainText
 
 _METRICS = {"bleu": "BLEU", "chrf": "chrF"}
+_ROW = 256  # The default of `train`.
+_PERPLEXITY = (
+    "Perplexity {perplexity:.2f}  ({bits_per_byte:.3f} bits per byte)\n"
+    "on {tokens:,} tokens, in rows of {row_length:,}"
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model(parser)
     add_corpus(parser)
+    add_text(parser)
     parser.add_argument(
         "--tokenize",
         metavar="NAME",
@@ -32,6 +48,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    if text := texts(arguments)[0]:
+        _score_text(text, arguments)
+    else:
+        _score_pairs(arguments)
+
+
+def _score_pairs(arguments: argparse.Namespace) -> None:
     names = () if arguments.columns else _names_of_run(arguments.model)
     corpora = [corpus(one, like=names) or () for one in with_each_target(arguments)]
     # Each has the same sources. They differ in length only by blank lines at the end.
@@ -63,17 +86,42 @@ def run(arguments: argparse.Namespace) -> None:
     print(json.dumps(scores) if arguments.json else _report(scores))
 
 
+def _score_text(text: PlainText, arguments: argparse.Namespace) -> None:
+    options = decoding_options(arguments) | given(arguments, ["tokenize"])
+    if others := options.keys() - {"max_length"}:
+        raise InputError(f"{flag(min(others))} does not change a perplexity. Leave it out.")
+    length = options.get("max_length", _of_run(arguments.model, "recipe", "max_length") or _ROW)
+
+    def score(name: str) -> dict[str, Any]:
+        model = open_model(name)
+        from keras_transformer.training.language_model import perplexity
+
+        return perplexity(model, text, length)
+
+    scores = score(arguments.model)
+    lines = [_PERPLEXITY.format(**scores)]
+    if other := arguments.compare:
+        scores["compare"] = {"model": other, **score(other)}
+        lines += [f"{other}:", _PERPLEXITY.format(**scores["compare"])]
+    print(json.dumps(scores) if arguments.json else "\n".join(lines))
+
+
 def _names_of_run(model: str) -> Sequence[str]:
-    """The columns that the model was trained on, if it is a run's folder or lies in one."""
+    """The columns that the model was trained on."""
+    names = _of_run(model, "data", "columns")
+    return tuple(map(str, names)) if isinstance(names, list) and len(names) == 2 else ()
+
+
+def _of_run(model: str, section: str, name: str) -> Any:
+    """An entry of the run's config.json, if the model is a run's folder or lies in one."""
     path = local_path(model)
     try:
         record = json.loads(
             ((path.parent if path.is_file() else path) / "config.json").read_bytes()
         )
-        source, target = record["data"]["columns"]
+        return record[section][name]
     except (OSError, ValueError, LookupError, TypeError):
-        return ()
-    return str(source), str(target)
+        return None
 
 
 def _report(scores: dict[str, Any]) -> str:

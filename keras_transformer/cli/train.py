@@ -1,9 +1,10 @@
-"""Train a translator on parallel text, or resume its run."""
+"""Train a translator on parallel text or a language model on plain text, or resume its run."""
 
 import argparse
 from typing import Any
 
 from keras_transformer.cli.arguments import add_corpus, add_options, given, training_corpora
+from keras_transformer.cli.plain_text import add_text, texts
 from keras_transformer.cli.startup import library
 from keras_transformer.errors import InputError
 
@@ -30,7 +31,11 @@ _RECIPE: dict[str, tuple[type, str, str]] = {
     "ema_momentum": (float, "X", "score and save a moving average of the weights"),
     "lora_rank": (int, "N", "with --init: train only a LoRA adapter of this rank"),
     "precision": (str, "NAME", "float32, mixed_float16 or mixed_bfloat16"),
-    "max_length": (int, "N", "skip, and report, pairs with more tokens"),
+    "max_length": (
+        int,
+        "N",
+        "skip, and report, pairs with more tokens; with --text, a row's length",
+    ),
     "metric": (str, "NAME", "bleu, chrf or loss: picks the best model on the dev set"),
     "eval_steps": (int, "N", "updates between evaluations"),
     "patience": (int, "N", "stop after N evaluations without a new best"),
@@ -46,6 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--init", metavar="MODEL", help="fine-tune this model, with its tokenizer")
     parser.add_argument("--strategy", choices=("auto", "mirrored", "multi-worker"), default="auto")
     add_corpus(parser, dev=True)
+    add_text(parser, dev=True)
     budget = parser.add_argument_group("budget (default: the preset's)")
     add_options(budget.add_mutually_exclusive_group(), _BUDGET)
     recipe = parser.add_argument_group("recipe (defaults: the preset's)")
@@ -56,7 +62,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    pairs, dev_pairs = training_corpora(arguments)
+    text, dev_text = texts(arguments)
+    pairs, dev_pairs = (text, None) if text else training_corpora(arguments)
     if arguments.init and given(arguments, [*_VOCABULARY, "separate_vocabularies"]):
         raise InputError("--init keeps its model's vocabulary: leave the vocabulary's flags out.")
     kt = library()
@@ -64,8 +71,8 @@ def run(arguments: argparse.Namespace) -> None:
 
     config, recipe = _settings(kt, arguments)
     strategy = make_strategy(arguments.strategy)
-    out, init = arguments.out, arguments.init
-    kt.train(pairs, out, config, recipe, dev_pairs=dev_pairs, init=init, strategy=strategy)
+    out, init, dev = arguments.out, arguments.init, {"dev_pairs": dev_pairs, "dev_text": dev_text}
+    kt.train(pairs, out, config, recipe, **dev, init=init, strategy=strategy)
 
 
 def _settings(kt: Any, arguments: argparse.Namespace) -> tuple[Any, Any]:

@@ -140,6 +140,24 @@ def build_transformer(
     )
 
 
+def build_language_model(
+    config: TransformerConfig | str, tokenizer: Any, *, dtype: str | None = None
+) -> Seq2Seq:
+    """A decoder-only Transformer whose logits are tied to its embedding.
+
+    Args:
+        config: A `TransformerConfig`, or the name of a preset. `encoder_layers` is not used.
+        tokenizer: Sets the vocabulary.
+        dtype: A dtype policy, such as `"mixed_bfloat16"`; by default, Keras's global one.
+    """
+    config = TransformerConfig.preset(config) if isinstance(config, str) else config
+    tokenizer, _ = as_tokenizers(tokenizer)
+    embed = _embedding("embedding", config, tokenizer, dtype)
+    target = keras.Input((None,), dtype="int32", name="target")
+    logits = embed(_stack("decoder", config, dtype, embed(target)), reverse=True)
+    return Seq2Seq({"target": target}, logits, name="language_model", tokenizer=tokenizer)
+
+
 def _embedding(
     name: str, config: TransformerConfig, tokenizer: BaseTokenizer, dtype: str | None
 ) -> TokenEmbedding:
@@ -165,15 +183,13 @@ def _stack(
 ) -> Tensor:
     options = {option: getattr(config, option) for option in _BLOCK_OPTIONS}
     options.update(rotary_base=10_000.0 if config.positions == "rotary" else None, dtype=dtype)
-    block, depth = (
-        (DecoderBlock, config.decoder_layers) if memory else (EncoderBlock, config.encoder_layers)
-    )
+    block = DecoderBlock if name == "decoder" else EncoderBlock
     relative = {}
     if make_bias := BIASES.get(config.positions):
-        own = {"bidirectional": not memory, "name": f"{name}_position_bias", "dtype": dtype}
+        own = {"bidirectional": name == "encoder", "name": f"{name}_position_bias", "dtype": dtype}
         relative["attention_bias"] = make_bias(config.num_heads, **own)(x)
     x = keras.layers.Dropout(config.dropout, name=f"{name}_dropout", dtype=dtype)(x)
-    for index in range(depth):
+    for index in range(getattr(config, f"{name}_layers")):
         x = block(**options, name=f"{name}_{index}")(x, *memory, **relative)
     if not config.norm_first:
         return x

@@ -32,6 +32,8 @@ class _Bucket:
 class Batches:
     """Teacher-forcing batches. Each is a pure function of the seed, the epoch and its index."""
 
+    inputs: tuple[str, ...] = ("source", "target")
+
     def __init__(
         self,
         pairs: Any,
@@ -47,14 +49,15 @@ class Batches:
             raise InputError("The target's tokenizer needs an end token that is not its padding.")
         self._tokenizer = tokenizer
         self._source_tokenizer = source_tokenizer or tokenizer
-        self._seed = seed % 2**63
-        self.store = TokenStore(
-            as_pairs(pairs), tokenizer, self._source_tokenizer, max_length, name
-        )
+        store = TokenStore(as_pairs(pairs), tokenizer, self._source_tokenizer, max_length, name)
+        self._arrange(store, batch_tokens, seed)
+
+    def _arrange(self, store: Any, batch_tokens: int, seed: int) -> None:
+        self.store, self._seed = store, seed % 2**63
         self._buckets = _plan(self.store.counts_by_length(), batch_tokens)
         self._starts = np.cumsum([0, *(bucket.batches for bucket in self._buckets)])
         if report := self.store.report():
-            warnings.warn(report, DataWarning, stacklevel=3)
+            warnings.warn(report, DataWarning, stacklevel=4)
 
     def __len__(self) -> int:
         """Batches in an epoch, which holds every pair once."""

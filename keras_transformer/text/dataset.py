@@ -8,6 +8,8 @@ import keras
 from keras_transformer.backend.tensors import HAS_TF_DATA
 from keras_transformer.errors import InputError
 from keras_transformer.text.batching import Batch, Batches
+from keras_transformer.text.corpus.plain_text import PlainText
+from keras_transformer.text.packing import TextBatches
 from keras_transformer.text.tokenizers.base import text_list
 from keras_transformer.text.tokenizers.wrapping import as_tokenizers
 
@@ -34,7 +36,8 @@ def make_dataset(
 
     Args:
         pairs: `(source, target)` strings: a list or other iterable, `read_pairs(...)`, or a
-            `tf.data.Dataset`.
+            `tf.data.Dataset`. For a language model, `read_text(...)`: its batches have no source,
+            and their rows are packed to `max_length` tokens.
         tokenizer: For both sides, unless `source_tokenizer` is given. A `TextVectorization` with
             an `output_sequence_length` gives its side that width, and the target one less.
         batch_tokens: The most tokens on either side of a batch, padding included. Under a
@@ -55,7 +58,10 @@ def make_dataset(
     tokenizer, source_tokenizer = as_tokenizers(
         tokenizer, source_tokenizer, start_token=start_token, end_token=end_token
     )
-    batches = Batches(pairs, tokenizer, source_tokenizer, batch_tokens, max_length, seed)
+    if isinstance(pairs, PlainText):
+        batches: Batches = TextBatches(pairs, tokenizer, batch_tokens, max_length, seed)
+    else:
+        batches = Batches(pairs, tokenizer, source_tokenizer, batch_tokens, max_length, seed)
     return by_epoch(batches, shuffle, seed, input_names)
 
 
@@ -68,6 +74,8 @@ def by_epoch(
         return batches.batch(epoch if shuffle else None, index)
 
     def renamed(inputs: dict[str, Any], labels: Any) -> Any:
+        if "source" not in inputs:
+            return inputs["target"] if input_names is None else inputs, labels
         sides = inputs["source"], inputs["target"]
         return sides if input_names is None else dict(zip(input_names, sides, strict=True)), labels
 
@@ -75,7 +83,7 @@ def by_epoch(
         return _PyDataset(lambda *key: renamed(*batch(*key)), len(batches))
     from keras_transformer.text.tf import data
 
-    return data.epochs(batch, len(batches), seed, renamed)
+    return data.epochs(batches, batch, seed, renamed)
 
 
 def from_position(batches: Batches, position: int, strategy: Any = None) -> Any:

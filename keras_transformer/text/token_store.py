@@ -5,6 +5,7 @@ import os
 import tempfile
 import weakref
 from collections.abc import Iterable
+from typing import IO
 
 import numpy as np
 
@@ -13,15 +14,21 @@ from keras_transformer.text.skipped import Skipped
 from keras_transformer.text.tokenizers.base import BaseTokenizer, frame_sources, frame_targets
 
 _CHUNK = 10_000
-_ITEM = np.dtype("int32")
+ID = np.dtype("int32")
+
+
+def nameless_file(owner: object) -> IO[bytes]:
+    """In the system's temporary folder (`TMPDIR`). Even a killed process leaves nothing behind."""
+    file = tempfile.TemporaryFile()  # noqa: SIM115
+    weakref.finalize(owner, file.close).atexit = False  # Prefetching may still read it.
+    return file
 
 
 class TokenStore:
     """Pairs ranked by length, where a pair's length is that of its longer side.
 
     Each chunk of the corpus is written as one run per length, of `[2, length]` records padded with
-    -1. Memory holds only where the runs lie. The file has no name, so even a killed process leaves
-    nothing behind; it lies in the system's temporary folder (`TMPDIR`).
+    -1. Memory holds only where the runs lie.
 
     Attributes:
         widths: The source's and the labels' fixed width, or 0 where the tokenizer has none.
@@ -42,8 +49,7 @@ class TokenStore:
         self._name = name
         self._empty, self._overlong, self._unknown = Skipped(), Skipped(), Skipped()
         self.pairs_read = self.source_tokens = self.target_tokens = 0
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115
-        weakref.finalize(self, self._file.close).atexit = False  # Prefetching may still read it.
+        self._file = nameless_file(self)
         runs = self._write(pairs)
         self._lengths, counts, self._offsets = runs[np.argsort(runs[:, 0], kind="stable")].T
         self._starts = np.concatenate([[0], np.cumsum(counts)])
@@ -85,9 +91,9 @@ class TokenStore:
         return by_length
 
     def _write_run(self, length: int, sides: list[list[int]]) -> tuple[int, int, int]:
-        records = np.full((len(sides), length), -1, _ITEM)
+        records = np.full((len(sides), length), -1, ID)
         filled = np.arange(length) < np.fromiter(map(len, sides), int)[:, None]
-        records[filled] = np.fromiter(itertools.chain.from_iterable(sides), _ITEM)
+        records[filled] = np.fromiter(itertools.chain.from_iterable(sides), ID)
         offset = self._file.tell()
         self._file.write(records.tobytes())
         return length, len(sides) // 2, offset
@@ -114,14 +120,14 @@ class TokenStore:
         """`[len(ranks), 2, width]`: source and target ids, padded with -1."""
         runs = np.searchsorted(self._starts, ranks, side="right") - 1
         lengths = self._lengths[runs]
-        sizes = 2 * lengths * _ITEM.itemsize
+        sizes = 2 * lengths * ID.itemsize
         offsets = self._offsets[runs] + (ranks - self._starts[runs]) * sizes
         # Read, not mapped: mapped pages would count as the process's memory.
         descriptors = itertools.repeat(self._file.fileno())
         data = b"".join(map(os.pread, descriptors, sizes.tolist(), offsets.tolist()))
-        records = np.full((len(ranks), 2, width), -1, _ITEM)
+        records = np.full((len(ranks), 2, width), -1, ID)
         stored = np.broadcast_to(np.arange(width) < lengths[:, None, None], records.shape)
-        records[stored] = np.frombuffer(data, _ITEM)
+        records[stored] = np.frombuffer(data, ID)
         return records
 
 

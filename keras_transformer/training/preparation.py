@@ -4,7 +4,7 @@ import collections
 import hashlib
 import itertools
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -47,30 +47,41 @@ def _rereadable(given: Any, name: str) -> Pairs:
 
 
 def _recorded(pairs: Pairs, name: str) -> tuple[Pairs, dict[str, Any]]:
+    read, record = held_to_its_text(pairs, name, "pairs", lambda x: (f"{x[0]}\0{x[1]}\0", 1))
+    return Corpus(read, name), record
+
+
+def held_to_its_text(
+    items: Iterable[Any], name: str, unit: str, measure: Callable[[Any], tuple[str, int]]
+) -> tuple[Callable[[], Iterator[Any]], dict[str, Any]]:
     """Identifies a corpus by its text, so that its files may move or be compressed.
 
+    Args:
+        measure: Gives an item's text, and its size in the `unit`.
+
     Returns:
-        The same pairs, of which each later pass ends in an error unless it gave that very text;
-        and the record.
+        A reader of the same items, which ends in an error unless it gave that very text; and the
+        record.
     """
     record: dict[str, Any] = {}
 
-    def read() -> Iterator[tuple[str, str]]:
+    def read() -> Iterator[Any]:
         digest, count = hashlib.sha256(), 0
-        for source, target in pairs:
-            digest.update(f"{source}\0{target}\0".encode(errors="replace"))
-            count += 1
-            yield source, target
-        seen = {"pairs": count, "sha256": digest.hexdigest()}
+        for item in items:
+            text, size = measure(item)
+            digest.update(text.encode(errors="replace"))
+            count += size
+            yield item
+        seen = {unit: count, "sha256": digest.hexdigest()}
         if record and record != seen:
             raise InputError(
-                f"The {name} changed while the run was reading them (first {record['pairs']:,} "
-                f"pairs, then {count:,}). Start it again once their files are complete."
+                f"The {name} changed while the run was reading them (first {record[unit]:,} "
+                f"{unit}, then {count:,}). Start it again once their files are complete."
             )
         record.update(seen)
 
     collections.deque(read(), maxlen=0)
-    return Corpus(read, name), record
+    return read, record
 
 
 def first_of(pairs: Pairs, count: int) -> list[tuple[str, str]]:
@@ -96,20 +107,24 @@ def vocabulary_sides(recipe: Recipe) -> tuple[str, ...]:
     return ("target", "source") if separate else ("joint",)
 
 
-def vocabulary(folder: Path, side: str, pairs: Pairs, recipe: Recipe) -> bytes:
+def vocabulary(folder: Path, side: str, learn: Callable[[], Tokenizer]) -> bytes:
     """The run's SentencePiece model for one side, learned the first time that it is asked for."""
     path = folder / f"vocabulary-{side}.model"
     if path.exists():
         return path.read_bytes()
+    proto = learn().proto
+    with replacing(path) as partial:
+        partial.write_bytes(proto)
+    return proto
+
+
+def learn_vocabulary(side: str, pairs: Pairs, recipe: Recipe) -> Tokenizer:
     columns = {"source": slice(0, 1), "target": slice(1, 2), "joint": slice(0, 2)}[side]
     texts = itertools.chain.from_iterable(pair[columns] for pair in pairs)
     kind = recipe.source_vocab_kind if side == "source" else None
-    learned = Tokenizer.train(
+    return Tokenizer.train(
         texts, recipe.vocab_size, kind=kind or recipe.vocab_kind, seed=recipe.seed
     )
-    with replacing(path) as partial:
-        partial.write_bytes(learned.proto)
-    return learned.proto
 
 
 def copy_of(model: Seq2Seq, policy: str) -> Seq2Seq:

@@ -43,7 +43,8 @@ class Recipe:
         vocab_kind: `"bpe"`, `"unigram"` or `"char"`.
         separate_vocabularies: One vocabulary for each side, not a joint one.
         source_vocab_kind: The source's kind, if it differs; implies separate vocabularies.
-        max_length: Pairs with more tokens on either side are skipped and reported.
+        max_length: Pairs with more tokens on either side are skipped and reported. Plain text is
+            packed into rows of this length.
         batch_tokens: Tokens on either side of a batch, over all devices.
         accumulation: Batches added up for each step.
         algorithm: `"adam"`, or `"muon"`, which orthogonalizes the update of each weight matrix and

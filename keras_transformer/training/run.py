@@ -1,4 +1,4 @@
-"""A whole training run, from sentence pairs to `model.keras`."""
+"""A whole training run, from sentence pairs or plain text to `model.keras`."""
 
 import contextlib
 import dataclasses
@@ -17,15 +17,27 @@ from keras_transformer.errors import InputError, TrainingError
 from keras_transformer.fitting.callbacks import KeepRawWeights
 from keras_transformer.fitting.cluster import Cluster
 from keras_transformer.fitting.loss import SequenceLoss
-from keras_transformer.model.presets import TransformerConfig, build_transformer
+from keras_transformer.model.presets import (
+    TransformerConfig,
+    build_language_model,
+    build_transformer,
+)
 from keras_transformer.model.saving import load_model
 from keras_transformer.model.seq2seq import Seq2Seq
 from keras_transformer.paths import MODEL_FILE, local_path
 from keras_transformer.text.batching import Batches
 from keras_transformer.text.corpus.pairs import column_names, descriptions, following
+from keras_transformer.text.corpus.plain_text import PlainText
 from keras_transformer.text.dataset import by_epoch, from_position
+from keras_transformer.text.packing import TextBatches
 from keras_transformer.text.tokenizers.sentencepiece import Tokenizer
-from keras_transformer.training import best_model, checkpoints, preparation, run_folder
+from keras_transformer.training import (
+    best_model,
+    checkpoints,
+    language_model,
+    preparation,
+    run_folder,
+)
 from keras_transformer.training.checkpoints import Checkpoints
 from keras_transformer.training.progress import Budget, Progress
 from keras_transformer.training.recipe import Recipe
@@ -42,22 +54,25 @@ def train(
     recipe: Recipe | None = None,
     *,
     dev_pairs: Any = None,
+    dev_text: PlainText | None = None,
     init: Seq2Seq | str | Path | None = None,
     strategy: Any = None,
     callbacks: Sequence[keras.callbacks.Callback] = (),
     verbose: bool = True,
 ) -> Path:
-    """Trains a translator in the folder `out`, or resumes the run that is there.
+    """Trains a translator or a language model in the folder `out`, or resumes the run there.
 
     It seeds Python's, NumPy's and the backend's global generators from the recipe.
 
     Args:
         pairs: `(source, target)` strings: a list, `read_pairs(...)` or a `tf.data.Dataset`.
+            For a decoder-only language model, `read_text(...)`.
         out: The run's folder. Only the chief worker reads or writes it.
         config: The model's shape, or a preset's name.
         recipe: How to train. By default that preset's recipe, or else `tiny`'s; with `init`,
             `fine-tune`.
         dev_pairs: Pairs to score the model on, so that the best one is kept.
+        dev_text: The same for a language model. By default, the end of its text is held out.
         init: A model with a tokenizer, or its path, to train a copy of. `config` is then unused.
         strategy: A MirroredStrategy or a MultiWorkerMirroredStrategy; by default, one device.
         callbacks: For `model.fit`. To them, an epoch is the stretch between two evaluations.
@@ -68,24 +83,36 @@ def train(
     """
     preset = config if isinstance(config, str) else "tiny"
     recipe = recipe or Recipe.preset(preset if init is None else "fine-tune")
-    if recipe.patience and dev_pairs is None:
+    on_text = isinstance(pairs, PlainText)
+    if on_text and (dev_pairs is not None or not isinstance(dev_text, PlainText | None)):
+        raise InputError("A language model is scored on plain text: `dev_text=read_text(...)`.")
+    if not on_text and dev_text is not None:
+        raise InputError("`dev_text` goes with plain text. For pairs, give `dev_pairs`.")
+    if recipe.patience and dev_pairs is None and not on_text:
         raise InputError("Early stopping (`patience`) needs a dev set: give --dev-pairs.")
     if recipe.lora_rank and init is None:
         raise InputError("LoRA (`lora_rank`) adapts a trained model: give --init.")
     _refuse_other_schedules(callbacks)
     folder, cluster = local_path(out), Cluster(strategy)
-    dev_pairs = following(dev_pairs, column_names(pairs))
-    summary = [*descriptions(pairs), *descriptions(dev_pairs)]
-    pairs, dev_pairs, data = preparation.recorded_corpora(pairs, dev_pairs)
-    run = _Run(
+    corpus: Any
+    dev: Any
+    if on_text:
+        recipe = language_model.recipe_for_text(recipe)
+        summary = [] if dev_text else ["The end of the text is held out, to measure perplexity."]
+        corpus, dev, data = language_model.recorded_texts(pairs, dev_text)
+    else:
+        dev_pairs = following(dev_pairs, column_names(pairs))
+        summary = [*descriptions(pairs), *descriptions(dev_pairs)]
+        corpus, dev, data = preparation.recorded_corpora(pairs, dev_pairs)
+    run = (_TextRun if on_text else _Run)(
         folder=folder,
-        pairs=pairs,
-        dev_pairs=dev_pairs,
+        corpus=corpus,
+        dev=dev,
         data=data,
         summary=summary,
         config=TransformerConfig.preset(config) if isinstance(config, str) else config,
         recipe=recipe,
-        init=None if init is None else _initial_model(init),
+        init=None if init is None else _initial_model(init, on_text),
         cluster=cluster,
         verbose=verbose,
     )
@@ -104,20 +131,24 @@ def _refuse_other_schedules(callbacks: Sequence[keras.callbacks.Callback]) -> No
         raise InputError(f"The recipe sets the learning rate. For {names[0]}, call `model.fit`.")
 
 
-def _initial_model(init: Seq2Seq | str | Path) -> Seq2Seq:
+def _initial_model(init: Seq2Seq | str | Path, on_text: bool) -> Seq2Seq:
     model = init if isinstance(init, Seq2Seq) else load_model(init)
-    reads_text = model.source_tokenizer is not None and not model.replay.decoder_only
-    if model.tokenizer is None or not reads_text:
+    if model.tokenizer is None or model.source_tokenizer is None:
         raise InputError("The model to start from must have a tokenizer, and a source of text.")
+    if model.replay.decoder_only != on_text:
+        kind = "a translator: train it on pairs" if on_text else "decoder-only: train it on --text"
+        raise InputError(f"The model to start from is {kind}.")
     return model
 
 
 @dataclasses.dataclass
 class _Run:
+    """A translator's run."""
+
     folder: Path
-    pairs: preparation.Pairs
-    dev_pairs: preparation.Pairs | None
-    data: dict[str, Any]  # What identifies those pairs.
+    corpus: Any
+    dev: Any  # Like the corpus, or None.
+    data: dict[str, Any]  # What identifies those two.
     summary: list[str]  # For each of their files, its columns and its first pair.
     config: TransformerConfig
     recipe: Recipe
@@ -169,7 +200,7 @@ class _Run:
 
     @functools.cached_property
     def _scored_pairs(self) -> list[tuple[str, str]]:
-        return preparation.first_of(self.dev_pairs or (), DEV_SENTENCES)
+        return preparation.first_of(self.dev or (), DEV_SENTENCES)
 
     @property
     def _metric(self) -> str:
@@ -197,9 +228,9 @@ class _Run:
 
     def _train(self, callbacks: Sequence[keras.callbacks.Callback]) -> None:
         model = self._model()
-        batches = self._batches(self.pairs, model, "training pairs")
+        batches = self._batches(self.corpus, model, "training")
         budget = Budget(self.recipe.replace(metric=self._metric), len(batches))
-        preparation.allow_for_long_targets(model, batches.store)
+        self._set_decoding(model, batches)
         outputs = self._outputs(model, budget) if self.cluster.is_chief else None
         data = self._on_chief(self._checkpoints.newest)
         progress = checkpoints.restore(model, data) if data else Progress()
@@ -211,7 +242,7 @@ class _Run:
             with supervisor.catching_signals():
                 self._fit(model, batches, budget, progress, [supervisor, *callbacks])
             early = " Stopped early: no new best." if budget.out_of_patience(progress) else ""
-            self._say(f"Finished at step {progress.step}.{early}")
+            self._say(f"Finished at step {progress.step}.{early}{self._result(progress)}")
         self._on_chief(outputs.best.save if outputs else lambda: None)
 
     def _model(self) -> Seq2Seq:
@@ -226,31 +257,43 @@ class _Run:
                 if recipe.lora_rank not in (None, model.lora_rank):
                     model.enable_lora(recipe.lora_rank)
             else:
-                model = build_transformer(self.config, *tokenizers, dtype=recipe.precision)
+                model = self._new_model(*tokenizers)
             model.compile(
                 recipe._optimizer(recipe.learning_rate), SequenceLoss(recipe.label_smoothing)
             )
             model.optimizer.build(model.trainable_variables)
         return model
 
-    def _tokenizer(self, side: str) -> Tokenizer:
-        arguments = (self.folder, side, self.pairs, self.recipe)
-        return Tokenizer(self._on_chief(lambda: preparation.vocabulary(*arguments)))
+    def _new_model(self, *tokenizers: Tokenizer) -> Seq2Seq:
+        return build_transformer(self.config, *tokenizers, dtype=self.recipe.precision)
 
-    def _batches(self, pairs: preparation.Pairs, model: Seq2Seq, name: str) -> Batches:
+    def _set_decoding(self, model: Seq2Seq, batches: Batches) -> None:
+        preparation.allow_for_long_targets(model, batches.store)
+
+    def _tokenizer(self, side: str) -> Tokenizer:
+        learn = functools.partial(preparation.learn_vocabulary, side, self.corpus, self.recipe)
+        return Tokenizer(self._on_chief(lambda: preparation.vocabulary(self.folder, side, learn)))
+
+    def _batches(self, corpus: Any, model: Seq2Seq, name: str) -> Batches:
         assert model.tokenizer is not None
         recipe, replay = self.recipe, model.replay
         tables = (replay.source.max_length, replay.max_target_length)
         limit = min(filter(None, (recipe.max_length, *tables)))
         return Batches(
-            pairs,
+            corpus,
             model.tokenizer,
             model.source_tokenizer,
             recipe.batch_tokens,
             limit,
             recipe.seed,
-            name,
+            f"{name} pairs",
         )
+
+    def _size(self, batches: Batches) -> str:
+        return f"{len(batches.store):,} pairs"
+
+    def _result(self, progress: Progress) -> str:
+        return ""
 
     def _outputs(self, model: Seq2Seq, budget: Budget) -> Outputs:
         best = best_model.BestModel(model, self.folder, self._scored_pairs, budget)
@@ -265,7 +308,7 @@ class _Run:
         part = f"{trained:,} of " if trained < model.count_params() else ""
         self._say(
             f"Training {part}{model.count_params():,} parameters for {amount:g} {unit} on "
-            f"{len(batches.store):,} pairs ({len(batches):,} batches an epoch), with a vocabulary "
+            f"{self._size(batches)} ({len(batches):,} batches an epoch), with a vocabulary "
             f"of {model.tokenizer.vocab_size:,}, on {self.cluster.replicas} device(s)."
         )
         if progress.step:
@@ -278,8 +321,8 @@ class _Run:
     ) -> None:
         period, accumulation = budget.eval_steps, self.recipe.accumulation
         dev = None
-        if self.dev_pairs is not None:
-            dev = by_epoch(self._batches(self.dev_pairs, model, "dev pairs"), shuffle=False)
+        if self.dev is not None:
+            dev = by_epoch(self._batches(self.dev, model, "dev"), shuffle=False)
 
         def fit(steps: int, last_period: int) -> None:
             model.fit(
@@ -298,3 +341,36 @@ class _Run:
             fit(rest, progress.step // period + 1)
         if not model.stop_training:
             fit(period, 2**31 - 1)
+
+
+class _TextRun(_Run):
+    """A language model's run, on plain text."""
+
+    @functools.cached_property
+    def _scored_pairs(self) -> list[tuple[str, str]]:
+        return []
+
+    def _new_model(self, *tokenizers: Tokenizer) -> Seq2Seq:
+        return build_language_model(self.config, *tokenizers, dtype=self.recipe.precision)
+
+    def _set_decoding(self, model: Seq2Seq, batches: Batches) -> None:
+        if not self.init:
+            model.decoding = language_model.decoding_for_rows(batches.store.length)
+
+    def _tokenizer(self, side: str) -> Tokenizer:
+        learn = functools.partial(language_model.learn_vocabulary, self.corpus, self.recipe)
+        proto = self._on_chief(lambda: preparation.vocabulary(self.folder, side, learn))
+        return Tokenizer(proto, keeps_spaces=True)
+
+    def _batches(self, corpus: Any, model: Seq2Seq, name: str) -> Batches:
+        assert model.tokenizer is not None
+        recipe, name = self.recipe, f"{name} text"
+        length = language_model.row_length(model, recipe.max_length)
+        return TextBatches(corpus, model.tokenizer, recipe.batch_tokens, length, recipe.seed, name)
+
+    def _size(self, batches: Batches) -> str:
+        return f"{batches.store.tokens:,} tokens in rows of {batches.store.length:,}"
+
+    def _result(self, progress: Progress) -> str:
+        best = min(row["val_perplexity"] for row in progress.history)
+        return f" The best perplexity on held-out text is {best:.2f}."

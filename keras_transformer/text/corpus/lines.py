@@ -60,11 +60,7 @@ def split_lines(
     chunks: Iterator[bytes], name: str, encoding: str | None, live: bool = False, cut: bool = False
 ) -> Iterator[str]:
     """`read_lines` of uncompressed bytes, without NFC. It never reads ahead in a `live` pipe."""
-    _check_encoding(encoding)
-    head, chunks = _peek(chunks, *_MARKS)
-    declared = marked_encoding(head) or encoding
-    codec = declared or "utf-8"
-    texts = _decode(chunks, codec)
+    declared, texts = decoded(chunks, encoding)
     number = 1
     try:
         for line in _split(texts if live else _with_lf_endings(texts)):
@@ -78,10 +74,22 @@ def split_lines(
             yield line
             number += 1
     except UnicodeError:
-        raise InputError(
-            f"{name}, line {number}: not {codec.upper()} text; name the encoding with --encoding, "
-            "such as cp1252 or utf-16-le"
-        ) from None
+        raise not_text(name, number, declared) from None
+
+
+def decoded(chunks: Iterator[bytes], encoding: str | None) -> tuple[str | None, Iterator[str]]:
+    """The encoding that a mark or the user names, and the text up to any `UnicodeError`."""
+    _check_encoding(encoding)
+    head, chunks = _peek(chunks, *_MARKS)
+    declared = marked_encoding(head) or encoding
+    return declared, _decode(chunks, declared or "utf-8")
+
+
+def not_text(name: str, line: int, encoding: str | None) -> InputError:
+    return InputError(
+        f"{name}, line {line}: not {(encoding or 'utf-8').upper()} text; name the encoding with "
+        "--encoding, such as cp1252 or utf-16-le"
+    )
 
 
 def marked_encoding(head: bytes) -> str | None:

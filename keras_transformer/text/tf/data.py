@@ -12,13 +12,15 @@ _PREFETCHED = 4
 
 
 def epochs(
-    batch: Callable[[int, int], Batch], length: int, seed: int, arrange: Callable[..., Any]
+    batches: Batches, batch: Callable[[int, int], Batch], seed: int, arrange: Callable[..., Any]
 ) -> tf.data.Dataset:
-    """Each pass gives `arrange(*batch(epoch, index))` for `length` indices, with a new epoch."""
+    """Each pass gives `arrange(*batch(epoch, index))` for each index, with a new epoch."""
+    length = len(batches)
     # Drawn when an iterator is made, so workers agree even if one prefetched and another did not.
     drawn = tf.data.Dataset.random(seed % 2**31, rerandomize_each_iteration=True).take(1)
     keys = drawn.flat_map(lambda epoch: tf.data.Dataset.range(length).map(lambda at: (epoch, at)))
-    return _loaded(keys.apply(tf.data.experimental.assert_cardinality(length)), batch, arrange)
+    keys = keys.apply(tf.data.experimental.assert_cardinality(length))
+    return _loaded(keys, batch, batches.inputs, arrange)
 
 
 def endless(batches: Batches, position: int, strategy: Any) -> Any:
@@ -32,7 +34,7 @@ def endless(batches: Batches, position: int, strategy: Any) -> Any:
             replica = context.input_pipeline_id * local + count % local
             return batches.at(position + count // local, replica, replicas)
 
-        return _loaded(tf.data.Dataset.counter(), batch)
+        return _loaded(tf.data.Dataset.counter(), batch, batches.inputs)
 
     if strategy is None or strategy.num_replicas_in_sync == 1:
         return for_worker(tf.distribute.InputContext())
@@ -42,17 +44,18 @@ def endless(batches: Batches, position: int, strategy: Any) -> Any:
 def _loaded(
     keys: tf.data.Dataset,
     batch: Callable[..., Batch],
+    names: tuple[str, ...],
     arrange: Callable[..., Any] = lambda *batch: batch,
 ) -> tf.data.Dataset:
     def flat(*key: np.ndarray) -> tuple[np.ndarray, ...]:
         inputs, labels = batch(*map(int, key))
-        return inputs["source"], inputs["target"], labels
+        return *(inputs[name] for name in names), labels
 
     @tf.autograph.experimental.do_not_convert
     def load(*key: tf.Tensor) -> Any:
-        parts = tf.numpy_function(flat, key, [tf.int32] * 3, stateful=False)
-        source, target, labels = (tf.ensure_shape(part, [None, None]) for part in parts)
-        return arrange({"source": source, "target": target}, labels)
+        parts = tf.numpy_function(flat, key, [tf.int32] * (len(names) + 1), stateful=False)
+        *inputs, labels = (tf.ensure_shape(part, [None, None]) for part in parts)
+        return arrange(dict(zip(names, inputs, strict=True)), labels)
 
     options = tf.data.Options()
     options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.DATA
