@@ -102,13 +102,16 @@ class Ledger:
         self.wanted = xp.ones([self.count], "bool")
 
     def note(self, applies: Tensor, status: Status) -> None:
-        """Those rows are still run. Of two notes, the later one stands."""
-        self.status = self.xp.where(applies & self.wanted, int(status), self.status)
+        """Those rows are still run. Of two notes the later one stands, unless one is of a cut."""
+        self._mark(applies & (self.status != int(Status.SOURCE_CUT)), status)
 
     def refuse(self, applies: Tensor, status: Status) -> None:
         """Those rows are not run. Of two refusals, the earlier one stands."""
-        self.note(applies, status)
+        self._mark(applies, status)
         self.wanted = self.wanted & ~applies
+
+    def _mark(self, applies: Tensor, status: Status) -> None:
+        self.status = self.xp.where(applies & self.wanted, int(status), self.status)
 
     def skip(self, empty: Tensor) -> None:
         if self._skips_empty:

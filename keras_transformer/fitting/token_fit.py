@@ -135,6 +135,12 @@ class TokenFit(ExactFit):
         for key, own, loss in zip(self._output_keys, labels, losses, strict=True):
             if own is None and loss is not None:
                 raise InputError(f"The output '{key}' has a loss, but `y` has no labels for it.")
+        shape = tuple(labels[self.replay.logits_index].shape)
+        if shape[2:] == (self.replay.graph.vocab_size,):
+            raise InputError(
+                f"The labels must be ids, [batch, time], and these are one-hot: {shape}. Pass "
+                "`labels.argmax(-1)`, and leave `loss` out or use a sparse one."
+            )
         return labels
 
     @property

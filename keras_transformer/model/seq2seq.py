@@ -20,8 +20,9 @@ from keras_transformer.layers.base import register
 from keras_transformer.layers.embedding import PositionalEmbedding, TokenEmbedding
 from keras_transformer.model.assets import check_assets, with_assets
 from keras_transformer.model.round_trip import check_configs, warn_of_losses
+from keras_transformer.model.subclassed import graph_of, warn_of_own_steps
 from keras_transformer.model.translator import Translation, Translator
-from keras_transformer.model.wiring import Choice, Wiring, graph_of
+from keras_transformer.model.wiring import Choice, Wiring
 from keras_transformer.text.tokenizers.base import BaseTokenizer
 
 _ROLES = ("source", "target")
@@ -111,6 +112,7 @@ class Seq2Seq(TokenFit, keras.Model):
         Takes the keyword arguments of `Seq2Seq`. A subclassed model may read a dict, a pair, two
         arguments or the target alone. Unless those are all ids, call it on a batch first.
         """
+        warn_of_own_steps(model)
         return cls(*graph_of(model, kwargs.get("source"), kwargs.get("target")), **kwargs)
 
     @property
@@ -186,7 +188,7 @@ class Seq2Seq(TokenFit, keras.Model):
 
     def make_train_function(self, force: bool = False) -> Any:
         if self.train_function is None:  # The first step is about to be taken.
-            self.replay.warn_of_a_lost_mask()
+            self.replay.warn_of_leaks()
         return super().make_train_function(force)
 
     def _tied_trunk(self) -> Any:

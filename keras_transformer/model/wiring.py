@@ -11,10 +11,11 @@ from typing import Any
 import keras
 from keras import tree
 
+from keras_transformer.backend.tensors import is_float
 from keras_transformer.decoding.replay.graph import Call, calls_after, producer, symbolic_in
 from keras_transformer.decoding.replay.inputs import first_embedding, table_size
 from keras_transformer.decoding.replay.nested import opened_calls
-from keras_transformer.errors import InputError, cause
+from keras_transformer.errors import InputError
 from keras_transformer.layers.attention import MultiHeadAttention
 from keras_transformer.layers.blocks import DecoderBlock
 from keras_transformer.model.assets import TextAssets
@@ -99,7 +100,8 @@ class Wiring:
             if name not in (source, "source") and len(tensor.shape) == 2 and tensor.dtype != "bool"
         ]
         if len(names) > 1:
-            names = list(filter(self._attends_to_another_input, names))
+            integers = [name for name in names if not is_float(self._inputs[name])]
+            names = list(filter(self._attends_to_another_input, names)) or integers
         return self._the_only("target", names)
 
     def _attends_to_another_input(self, name: str) -> bool:
@@ -120,12 +122,17 @@ class Wiring:
         return self._the_only("source", [name for name in sequences if name not in masks])
 
     def _the_only(self, role: str, names: list[str]) -> str:
-        if len(names) != 1:
-            raise InputError(
-                f"The graph does not show which input is the {role}. Give its name or position, "
-                f"as in `source=0, target=1`. Received: {list(self._inputs)}"
-            )
-        return names[0]
+        if len(names) == 1:
+            return names[0]
+        closed = [
+            f", as the `call` of '{call.name}' fails on symbolic tensors ({call.why_closed:.200})"
+            for call in self._opened[0]
+            if call.why_closed
+        ]
+        raise InputError(
+            f"The graph does not show which input is the {role}{''.join(closed[:1])}. Give its "
+            f"name or position, as in `source=0, target=1`. Received: {list(self._inputs)}"
+        )
 
     def _check_names(self) -> None:
         roles = {"source": self.source_name, "target": self.target_name}
@@ -194,55 +201,3 @@ def _query_and_value(call: Call) -> tuple[Any, Any]:
     bound.apply_defaults()
     query, value, *_ = *bound.arguments.values(), None
     return query, value
-
-
-def graph_of(model: keras.Model, source: Choice = None, target: Choice = None) -> tuple[Any, Any]:
-    """The inputs and outputs of a functional model, or of a symbolic call to any other."""
-    if isinstance(model, keras.Sequential):
-        ids = _input(target if isinstance(target, str) else "target")
-        return ids, model(ids)
-    if getattr(model, "inputs", None):
-        return model.input, model.output
-    parameters = inspect.signature(model.call).parameters.values()
-    required = [x.name for x in parameters if x.default is x.empty and x.kind < x.VAR_POSITIONAL]
-    shapes = (model.get_build_config() or {}).get("input_shape")
-    if len(required) > 1:  # Keras has kept the first one's shape, at most.
-        inputs = [_input(required[0], shapes), *map(_input, required[1:])]
-        return inputs, model(*inputs)
-    inputs = _inputs_like(shapes) if shapes else _inputs_that_work(model, source, target)
-    return inputs, model(inputs)
-
-
-def _input(name: str, shape: Any = None) -> keras.KerasTensor:
-    """Ids, unless the shape or the name says otherwise. Batch and time are left free."""
-    shape = shape or (None, None)
-    dtype = "float32" if len(shape) > 2 else "bool" if "mask" in name else "int32"
-    return keras.Input((None, *shape[2:])[: len(shape) - 1], dtype=dtype, name=name)
-
-
-def _inputs_like(shapes: Any) -> Any:
-    """For a model that has been called before, and so knows the shapes that it takes."""
-    if isinstance(shapes, dict):
-        return {name: _input(name, shape) for name, shape in shapes.items()}
-    if isinstance(shapes[0], list | tuple):
-        return tuple(_input(f"input_{at}", shape) for at, shape in enumerate(shapes))
-    return _input("target", shapes)
-
-
-def _inputs_that_work(model: keras.Model, source: Choice, target: Choice) -> Any:
-    """For a model that has never been called: a dict of ids, a pair, or the target alone."""
-    roles = {"source": source, "target": target}
-    keys = [name if isinstance(name, str) else role for role, name in roles.items()]
-    ids, errors = (None, None), []
-    for shapes in (dict.fromkeys(keys, ids), (ids, ids), ids):
-        inputs = _inputs_like(shapes)
-        try:
-            model.compute_output_spec(inputs)
-        except Exception as error:  # The user's code may refuse them in any way.
-            errors.append(cause(error))
-        else:
-            return inputs
-    raise InputError(
-        f"'{model.name}' takes neither a dict of {keys}, nor a pair of id tensors, nor one "
-        f"({errors[0]}). Call it on one batch first, so that its inputs are known."
-    )

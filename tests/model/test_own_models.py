@@ -317,3 +317,123 @@ def test_a_model_without_a_config_is_refused_before_a_file_is_replaced(tmp_path)
     with pytest.raises(kt.InputError, match=r"\(Sized\).*needs a `get_config`"):
         kt.Seq2Seq.from_model(Sized(size=4)).save(path)
     assert path.read_text() == "an earlier model"
+
+
+class Conditioned(keras.Model):
+    """Its source is one vector of floats for each row, or a waveform."""
+
+    def __init__(self, front):
+        super().__init__()
+        self.front, self.embed, self.block = front, embedding(), kt.DecoderBlock(2, 8)
+
+    def call(self, inputs):
+        memory = self.front(ops.expand_dims(inputs[0], self.axis))
+        return self.embed(self.block(self.embed(inputs[1]), memory), reverse=True)
+
+
+@pytest.mark.parametrize(("axis", "width"), [(1, 6), (2, None)], ids=["vector", "waveform"])
+def test_a_subclass_keeps_the_fractions_of_a_float_input_shaped_like_ids(axis, width):
+    theirs, values = Conditioned(keras.layers.Dense(WIDTH)), floats(2, 6)
+    theirs.axis = axis
+    expected = theirs((values, BATCH["target"]))
+    model = kt.Seq2Seq.from_model(theirs)
+    assert [(x.dtype, x.shape[1]) for x in model.inputs] == [("float32", width), ("int32", None)]
+    assert_close(model((values, BATCH["target"])), expected)
+
+
+class DropsByDefault(layouts.Pair):
+    def __init__(self):
+        super().__init__()
+        self.dropout = keras.layers.Dropout(0.5)
+
+    def call(self, inputs, training=True):
+        return self.dropout(super().call(inputs), training=training)
+
+
+class NeedsTraining(DropsByDefault):
+    def call(self, inputs, training):
+        memory = self.encoder(inputs[0], training=training)  # Its `call` has no such parameter.
+        return self.dropout(self.head(self.decoder(inputs[1], memory)), training=training)
+
+
+@pytest.mark.parametrize("make", [DropsByDefault, NeedsTraining])
+def test_dropout_is_off_in_search_and_on_in_training_whatever_the_default(make):
+    theirs = make()
+    model = kt.Seq2Seq.from_model(theirs)
+    expected = theirs((SOURCE, BATCH["target"]), training=False)
+    assert_close(model.replay.logits({"source": ops.array(SOURCE)}, ops.array(LABELS)), expected)
+    assert model.replay.verdict.cacheable
+    assert (numpy(model(BATCH, training=True)) == 0).mean() > 0.3
+
+
+def test_wrapping_says_that_a_models_own_loss_is_left_behind():
+    class Own(layouts.Pair):
+        def compute_loss(self, *args, **kwargs):
+            return 2 * super().compute_loss(*args, **kwargs)
+
+    with pytest.warns(UserWarning, match=r"will not run the \['compute_loss'\]"):
+        kt.Seq2Seq.from_model(Own())
+
+
+def test_fit_warns_of_a_decoder_that_reads_ahead():
+    source, target = ids("source"), ids("target")
+    ahead = kt.EncoderBlock(2, 8, name="ahead")(embedding()(target))
+    hidden = kt.DecoderBlock(2, 8)(ahead, encode(source))
+    model = kt.Seq2Seq([source, target], keras.layers.Dense(VOCAB)(hidden))
+    model.compile()
+    with pytest.warns(kt.DecodingWarning, match="'ahead' reads later positions"):
+        model.make_train_function()
+
+
+class OwnPositions(keras.Layer):
+    def __init__(self, length):
+        super().__init__()
+        self.tokens, self.places = embedding(), keras.layers.Embedding(length, WIDTH)
+
+    def call(self, tokens):
+        return self.tokens(tokens) + self.places(ops.arange(ops.shape(tokens)[1]))
+
+    def compute_mask(self, tokens, mask=None):
+        return ops.not_equal(tokens, 0)
+
+    def compute_output_shape(self, shape):
+        return (*shape, WIDTH)
+
+
+def test_search_keeps_within_a_users_own_table_of_positions():
+    source, target = ids("source"), ids("target")
+    hidden = kt.DecoderBlock(2, 8)(OwnPositions(5)(target), OwnPositions(9)(source))
+    model = kt.Seq2Seq([source, target], keras.layers.Dense(VOCAB)(hidden))
+    assert (model.replay.source.max_length, model.replay.max_target_length) == (9, 5)
+    with pytest.warns(kt.DecodingWarning, match="without a cache"):
+        found = model.generate(SOURCE, banned_tokens=[model.end_id])
+    assert found.truncated.all() and found.tokens.shape[-1] == 5
+    with pytest.raises(kt.InputError, match="length 10 .*position table"):
+        model.generate(padded_ids([10]))
+
+
+def test_one_hot_labels_are_refused_by_name():
+    model = kt.Seq2Seq.from_model(layouts.flat())
+    model.compile(loss="categorical_crossentropy")
+    with pytest.raises(kt.InputError, match="one-hot.*argmax"):
+        model.test_on_batch(BATCH, np.eye(VOCAB)[LABELS])
+
+
+def test_a_call_that_cannot_be_read_is_named_as_the_reason_to_ask_for_roles():
+    class Counting(layouts.Pair):
+        def call(self, inputs):
+            if isinstance(inputs[0], keras.KerasTensor):
+                raise TypeError("I need values")
+            return super().call(inputs)
+
+    with pytest.raises(kt.InputError, match="which input is the target.*I need values"):
+        kt.Seq2Seq.from_model(Counting())
+
+
+@pytest.mark.tensorflow
+def test_a_softmax_head_is_scored_by_its_logits_even_where_it_rounds_to_zero():
+    """Fails if Keras's softmax no longer keeps its input."""
+    theirs = layouts.nested()
+    theirs.weights[-1].assign(np.eye(VOCAB)[1] * 200)
+    logits = kt.Seq2Seq.from_model(theirs).replay.logits({"source": SOURCE}, LABELS)
+    assert numpy(ops.log_softmax(logits)).min() < -150

@@ -94,3 +94,9 @@ def test_what_opens_every_target_also_opens_those_of_a_model_that_reads_no_text(
     frames[1, 2, 0] = np.nan
     with pytest.raises(kt.InputError, match="Row 1 .* not finite"):
         model.translate(frames, max_length=3)
+
+
+def test_a_cut_source_is_reported_whatever_its_target_holds(translator):
+    model = kt.Seq2Seq.from_model(translator, decoding=kt.DecodingOptions(max_source_length=3))
+    with pytest.warns(kt.DataWarning, match="cut to 3 tokens"):
+        model.score(["two four " * 5], ["zwei\0vier"])

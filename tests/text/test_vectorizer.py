@@ -24,9 +24,9 @@ TARGETS = ["¿El gato?", "Un perro, ¡el fin!", "Él corre"]
 MARKED = [f"[start] {text} [end]" for text in TARGETS]
 
 
-def keeps_brackets(texts):
+def keeps_brackets(input_string):
     dropped = re.escape("¿¡" + string.punctuation.replace("[", "").replace("]", ""))
-    return tf.strings.regex_replace(tf.strings.lower(texts), f"[{dropped}]", "")
+    return tf.strings.regex_replace(tf.strings.lower(input_string), f"[{dropped}]", "")
 
 
 def adds_markers(texts):

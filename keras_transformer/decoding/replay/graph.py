@@ -5,6 +5,7 @@ Keras has no public view of its graph, so this file, alone, reads its private no
 
 import contextlib
 import dataclasses
+import inspect
 import threading
 from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any
@@ -129,10 +130,19 @@ def calls_behind(output: keras.KerasTensor, given: Container[int]) -> Iterator[C
 
 
 def producer(tensor: keras.KerasTensor) -> Call:
-    """The call that made a symbolic tensor."""
+    """The call that made a symbolic tensor, as `predict` would make it: not training."""
     operation, index, _ = tensor._keras_history
     node = operation._inbound_nodes[index]
-    return Call(operation, node.arguments.args, node.arguments.kwargs, node.outputs)
+    kwargs = dict(node.arguments.kwargs)
+    if "training" in kwargs:
+        del kwargs["training"]
+        kwargs |= {"training": False} if _takes_training(operation) else {}
+    return Call(operation, node.arguments.args, kwargs, node.outputs)
+
+
+def _takes_training(operation: Any) -> bool:
+    """Keras lets any layer be given `training`, and keeps it from a `call` that lacks it."""
+    return "training" in inspect.signature(operation.call).parameters
 
 
 def symbolic_mask(tensor: Any) -> keras.KerasTensor | None:

@@ -1,5 +1,6 @@
 """Tries a graph on a tiny input, since a step derived from it can be wrong without any error."""
 
+import bisect
 import contextlib
 from collections.abc import Iterator
 from typing import Any
@@ -13,6 +14,8 @@ from keras_transformer.decoding.replay.graph import Call, Graph, Values
 from keras_transformer.decoding.replay.inputs import Arrays, SourceInputs, position_limit
 from keras_transformer.decoding.replay.step import CachedStep
 from keras_transformer.errors import InputError, cause
+from keras_transformer.layers.attention import MultiHeadAttention
+from keras_transformer.layers.blocks import EncoderBlock
 from keras_transformer.layers.embedding import TokenEmbedding
 from keras_transformer.layers.masks import mask_of
 from keras_transformer.layers.protocol import Decoding, NotCacheable
@@ -22,6 +25,7 @@ _SENTENCES, _WIDTH, _TARGET_LENGTH = 2, 2, 4
 # amount of it, shows through any stride; a graph that stacks frames needs a multiple.
 _SOURCE_LENGTHS = ((6, 7), (48, 49), (384, 385), (384, 384))
 _LEAST_PADDING = 3
+_LONGEST_TABLE = 4096  # Of positions, in a user's own layer.
 
 # Keras's layers that are known to treat each position alone.
 _PER_POSITION = (
@@ -49,6 +53,43 @@ def keeps_its_mask(graph: Graph, source: SourceInputs) -> bool:
     layers = [call.operation for call in graph.source_calls]
     passed_on = all(getattr(layer, "supports_masking", True) for layer in layers)
     return passed_on and all(map(is_known, graph.calls))
+
+
+def may_look_ahead(graph: Graph) -> bool:
+    """Of our layers, these can read later positions."""
+    kinds = (EncoderBlock, MultiHeadAttention)
+    return any(isinstance(call.operation, kinds) for call in graph.target_calls)
+
+
+def own_position_limit(calls: list[Call]) -> int | None:
+    """The most positions that users' layers take, found by trial: one may hold a table of them."""
+    limits = (_longest_input(call) for call in calls if _may_hold_positions(call))
+    return min(filter(None, limits), default=None)
+
+
+def _may_hold_positions(call: Call) -> bool:
+    """A user's layer on one sequence. One that attends or recurs would take long to try."""
+    if not isinstance(call.operation, keras.Layer) or len(call.inputs) != 1:
+        return False
+    stock = type(call.operation).__module__.partition(".")[0] in ("keras", "keras_transformer")
+    slow = (MultiHeadAttention, keras.layers.MultiHeadAttention, keras.layers.RNN)
+    return not (stock or any(isinstance(x, slow) for x in nested_layers(call.operation)))
+
+
+def _longest_input(call: Call) -> int | None:
+    (given,) = call.inputs
+
+    def fails(length: int) -> bool:
+        with contextlib.suppress(Exception):
+            values = {id(given): ops.ones((1, length, *given.shape[2:]), given.dtype)}
+            call.run(values)
+            return not np.isfinite(_numpy(values[id(call.outputs[0])])).all()  # JAX raises nothing.
+        return True
+
+    # One that fails on short input too needs some other kind of length, such as a multiple.
+    if not fails(_LONGEST_TABLE + 1) or fails(2) or fails(3):
+        return None
+    return bisect.bisect(range(1, _LONGEST_TABLE + 1), False, lo=3, key=fails)
 
 
 class Probe:
@@ -148,6 +189,20 @@ class Probe:
                 if self._differ(self._full[id(tensor)][:, index : index + 1], values[id(tensor)]):
                     return _changed_by_steps(call)
         return None
+
+    def why_it_sees_the_future(self) -> str | None:
+        """None if other tokens after the first leave the first position's logits as they are."""
+        target = np.concatenate([self._target[:, :1], self._target[::-1, 1:]], axis=1)
+        other = self._full_pass(self._padded, target=target)
+
+        def changed(tensor: keras.KerasTensor) -> bool:
+            return self._differ(self._full[id(tensor)][:, :1], other[id(tensor)][:, :1])
+
+        if not changed(self._graph.logits):
+            return None
+        sequences = self._sequences(self._graph.target_calls, self._target.shape)
+        name = next(call.name for call, tensor in sequences if changed(tensor))
+        return f"layer '{name}' reads later positions of the target"
 
     def why_padding_matters(self) -> str | None:
         """None if more padding on the source leaves the logits as they are."""

@@ -22,7 +22,12 @@ from keras_transformer.decoding.replay.inputs import (
     table_size,
 )
 from keras_transformer.decoding.replay.nested import is_container, opened
-from keras_transformer.decoding.replay.probe import Probe, keeps_its_mask
+from keras_transformer.decoding.replay.probe import (
+    Probe,
+    keeps_its_mask,
+    may_look_ahead,
+    own_position_limit,
+)
 from keras_transformer.decoding.replay.step import CachedStep, UncachedStep, logits_in
 from keras_transformer.errors import DecodingWarning
 from keras_transformer.layers.embedding import PositionalEmbedding, TokenEmbedding, check_ids
@@ -65,14 +70,23 @@ class Replay:
         self._tried_with: Any = None  # The fingerprint of the weights behind `_verdict`.
         self._summing: tuple[list[int], Any] = [], None  # Some weights, and `_sums` of them.
         self._warned: set[str] = set()
-        if self.declares_lengths and not self._known:
+        if not self._known:
             with contextlib.suppress(Exception), _at_once():  # Search would report the failure.
-                self._keep_to_declared_lengths()
+                self._keep_to_own_tables()
+                if self.declares_lengths:
+                    self._keep_to_declared_lengths()
 
     @property
     def declares_lengths(self) -> bool:
         """Whether an input of ids has a fixed length."""
         return bool(self.source.declared_length or self.graph.target.shape[1])
+
+    def _keep_to_own_tables(self) -> None:
+        def least(limit: int | None, calls: Any) -> int | None:
+            return min(filter(None, (limit, own_position_limit(calls))), default=None)
+
+        self.source.max_length = least(self.source.max_length, self.graph.source_calls)
+        self.max_target_length = least(self.max_target_length, self.graph.target_calls)
 
     def _keep_to_declared_lengths(self) -> None:
         """Only where the graph needs them: other lengths are less work."""
@@ -163,16 +177,22 @@ class Replay:
         with _at_once():
             return Probe(self.outline, self.source, self.ids.pad_id).agrees_with(other.outline)
 
-    def warn_of_a_lost_mask(self) -> None:
-        """For `fit`, which would otherwise spend hours on a model that reads its padding."""
-        if self._known and not self._nested:
+    def warn_of_leaks(self) -> None:
+        """For `fit`, which would spend hours on a model that reads its padding or its answers."""
+        if self._known and not self._nested and not may_look_ahead(self.graph):
             return
-        padding = None
+        padding = future = None
         # A graph that cannot take random input may still train on its own.
         with contextlib.suppress(Exception), _at_once():
-            padding = self._probe().why_padding_matters()
+            probe = self._probe()
+            padding, future = probe.why_padding_matters(), probe.why_it_sees_the_future()
         if padding:
             self._warn(f"The model will learn from the source's padding: {padding}.")
+        if future:
+            self._warn(
+                f"The model will learn to copy the next token, which search cannot give it: "
+                f"{future}. Use `DecoderBlock`, or a causal mask."
+            )
 
     def _warn(self, message: str) -> None:
         if message not in self._warned:

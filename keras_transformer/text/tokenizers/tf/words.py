@@ -19,6 +19,7 @@ from keras_transformer.text.tokenizers.tf.calling import TEXTS, keep, without_en
 
 Step = Callable[[tf.Tensor], Any]
 
+_NAMED = tf.TensorSpec([None], tf.string, "texts")  # Whatever the user calls the parameter.
 _PUNCTUATION = "[[:punct:]]"  # ASCII's
 _BY_NAME: dict[str | None, Step] = {
     None: tf.identity,
@@ -64,7 +65,7 @@ def stored(name: str, step: Any) -> Any:
 
 def _trace(name: str, step: Step) -> Any:
     try:
-        traced = tf.function(step, autograph=False).get_concrete_function(TEXTS)
+        traced = tf.function(step, autograph=False).get_concrete_function(_NAMED)
     except Exception as error:  # A user's function can fail in any way.
         raise InputError(
             f"`{name}` must work on a batch of strings inside `tf.function`, as `tf.strings` "
