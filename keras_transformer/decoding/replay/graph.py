@@ -133,16 +133,17 @@ def producer(tensor: keras.KerasTensor) -> Call:
     """The call that made a symbolic tensor, as `predict` would make it: not training."""
     operation, index, _ = tensor._keras_history
     node = operation._inbound_nodes[index]
-    kwargs = dict(node.arguments.kwargs)
-    if "training" in kwargs:
-        del kwargs["training"]
-        kwargs |= {"training": False} if _takes_training(operation) else {}
-    return Call(operation, node.arguments.args, kwargs, node.outputs)
+    args, kwargs = node.arguments.args, node.arguments.kwargs
+    return Call(operation, args, _not_training(operation, args, kwargs), node.outputs)
 
 
-def _takes_training(operation: Any) -> bool:
-    """Keras lets any layer be given `training`, and keeps it from a `call` that lacks it."""
-    return "training" in inspect.signature(operation.call).parameters
+def _not_training(operation: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Any layer may be given `training`, even if its `call` lacks it. A default may be True."""
+    named = list(inspect.signature(operation.call).parameters.values())[len(args) :]
+    defaults = [parameter.default for parameter in named if parameter.name == "training"]
+    others = {name: value for name, value in kwargs.items() if name != "training"}
+    trains = defaults and (defaults[0] or "training" in kwargs)
+    return others | {"training": False} if trains else others
 
 
 def symbolic_mask(tensor: Any) -> keras.KerasTensor | None:
