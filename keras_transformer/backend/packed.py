@@ -1,7 +1,7 @@
 """The seam through which an export gives a layer its matrix in a smaller form, such as int8."""
 
 import contextvars
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import keras
@@ -10,15 +10,20 @@ from keras_transformer.backend.tensors import Tensor
 
 
 class Packed(Protocol):
-    """A matrix with a row for each output of a kernel, or for each token of a table."""
+    """A matrix with a column for each output of a kernel, or for each token of a table."""
 
     variables: list[keras.Variable]
 
     def product(self, bias: Tensor = None) -> Callable[[Tensor], Tensor]:
-        """The function from `[rows, width]` to their products with each row, plus `bias`."""
+        """The function from `[rows, width]` to their product with the matrix, plus `bias`."""
+
+    def joint_product(
+        self, parts: Sequence["Packed"], scales: Sequence[float], bias: Tensor
+    ) -> Callable[[Tensor], Tensor]:
+        """As `product`, for several matrices of this kind side by side, each times its scale."""
 
     def take(self, ids: Tensor) -> Tensor:
-        """Those rows, in float32."""
+        """Those columns, as `[*ids.shape, width]` in float32."""
 
 
 # By the `id` of the layer; see `serving/graph/int8/layers.py`.

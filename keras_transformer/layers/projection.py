@@ -1,6 +1,7 @@
 """The matrix product inside attention and the feed-forward network, quantized or with LoRA."""
 
 import contextvars
+import functools
 import json
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -168,15 +169,16 @@ def side_by_side(
     parts: Sequence[Projection], scales: Sequence[float]
 ) -> Callable[[Tensor], Sequence[Tensor]]:
     """Several float projections of the same rows, each times its scale, as one product."""
-    if any(map(packed, parts)):  # Joined anew for each request, they would be packed anew.
-        each = [(part.as_function(), s) for part, s in zip(parts, scales, strict=True)]
-        return lambda rows: [f(rows) if s == 1 else f(rows) * s for f, s in each]
 
     def joined(weights: Sequence[Tensor]) -> Tensor:
         scaled = [w if s == 1 else w * s for w, s in zip(weights, scales, strict=True)]
         return ops.concatenate([ops.cast(w, parts[0].compute_dtype) for w in scaled], axis=-1)
 
-    kernel = joined([part.kernel for part in parts])
     bias = joined([part.bias for part in parts]) if parts[0].use_bias else None
     ends = np.cumsum([part.units for part in parts[:-1]]).tolist()
-    return lambda rows: ops.split(kernels.affine(rows, kernel, bias), ends, axis=1)
+    if len(matrices := list(filter(None, map(packed, parts)))) == len(parts):
+        product = matrices[0].joint_product(matrices, scales, bias)
+    else:
+        kernel = joined([part.kernel for part in parts])
+        product = functools.partial(kernels.affine, kernel=kernel, bias=bias)
+    return lambda rows: ops.split(product(rows), ends, axis=1)

@@ -7,7 +7,7 @@ FORMAT_VERSION = 2
 DEFAULT = "serving_default"
 SIGNATURES = (DEFAULT, "n_best", "with_options", "sample", "score", "tokens")
 
-INT8_OP = "_QuantizedMatMul"
+INT8_OP = "_FusedQuantizedConv2D"
 INT8_NEEDS = f"TensorFlow's private op {INT8_OP}, which only x86 builds with oneDNN have"
 
 GRAPH = Path("saved_model.pb")

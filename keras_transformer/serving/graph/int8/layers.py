@@ -90,12 +90,13 @@ class _StandIn:
         array = ops.convert_to_numpy(value).astype("float32")
         if not np.isfinite(array).all():
             raise ExportError(f"The weights '{weight.path}' hold NaN or an infinity.")
-        rows = array.reshape(math.prod(array.shape[:inputs]), -1).T if inputs else array
-        self.matrix = Int8Matrix(rows)
+        self.matrix = Int8Matrix(
+            array.reshape(math.prod(array.shape[:inputs]), -1) if inputs else array.T
+        )
 
     def __tf_tensor__(self, dtype: Any = None, name: str | None = None) -> tf.Tensor:
-        rows = self.matrix.whole()
-        whole = tf.reshape(tf.transpose(rows), self.shape) if self._inputs else rows
+        whole = self.matrix.whole()
+        whole = tf.reshape(whole, self.shape) if self._inputs else tf.transpose(whole)
         return tf.cast(whole, self.dtype)
 
     def __getitem__(self, index: Any) -> tf.Tensor:

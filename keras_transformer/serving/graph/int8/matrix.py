@@ -1,10 +1,11 @@
-"""A matrix stored in int8, and its product through oneDNN's private op.
+"""A matrix stored in int8, and its product through a private op of TensorFlow's.
 
-Each row of the matrix has a scale, and so has each row of the input. The sums are of integers,
+Each column of the matrix has a scale, and so has each row of the input. The sums are of integers,
 so a row's product is the same to the last bit whatever else is in its batch.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import keras
 import numpy as np
@@ -15,99 +16,109 @@ from keras_transformer.errors import InputError, cause
 from keras_transformer.serving.files import INT8_NEEDS, INT8_OP
 
 _TOP = 127
-_ZERO = 128  # The op's inputs are unsigned.
+_ZERO = 128  # Inputs are unsigned. Given signed ones, the op may halve the weights.
+
+Function = Callable[[tf.Tensor], tf.Tensor]
 
 
-def reach_of(rows: np.ndarray) -> np.ndarray:
-    """For each row, the value that is to become 127.
+class Int8Matrix:
+    """A `Packed` for `[width, columns]` float32 numbers."""
+
+    def __init__(self, matrix: np.ndarray) -> None:
+        steps = _steps(matrix)
+        values = np.rint(matrix / steps).astype("int8")
+        offsets = -_ZERO * values.sum(0, dtype="float32")  # They take `_ZERO` out of the sums.
+        self.variables = [
+            keras.Variable(x, dtype=x.dtype.name, trainable=False, autocast=False)
+            for x in (values, steps, offsets)
+        ]
+
+    def product(self, bias: Any = None) -> Function:
+        values, steps, offsets = map(tf.convert_to_tensor, self.variables)
+        return _affine(values, steps, offsets, bias)
+
+    @staticmethod
+    def joint_product(parts: Sequence[Any], scales: Sequence[float], bias: Any) -> Function:
+        values, steps, offsets = zip(*(part.variables for part in parts), strict=True)
+        scaled = [tf.multiply(x, scale) for x, scale in zip(steps, scales, strict=True)]
+        return _affine(tf.concat(values, 1), tf.concat(scaled, 0), tf.concat(offsets, 0), bias)
+
+    def take(self, ids: tf.Tensor) -> tf.Tensor:
+        values, steps, _ = self.variables
+        columns = tf.gather(values, ids, axis=1)
+        rows = tf.transpose(columns, [*range(1, columns.shape.rank), 0])
+        return tf.cast(rows, tf.float32) * tf.expand_dims(tf.gather(steps, ids), -1)
+
+    def whole(self) -> tf.Tensor:
+        values, steps, _ = map(tf.convert_to_tensor, self.variables)
+        return tf.cast(values, tf.float32) * steps
+
+
+def _steps(matrix: np.ndarray) -> np.ndarray:
+    """For each column, the value that becomes 1.
 
     Without VNNI, a processor adds two neighbouring products in 16 bits, and clips the sum with no
     sign of it. No sum is clipped, for any input, if no two neighbours add up to more than 128.
     """
-    neighbours = np.abs(rows[:, 1:] + rows[:, :-1]).max(1, initial=0)
-    return np.maximum(np.maximum(np.abs(rows).max(1), neighbours), np.float32(1e-30))
+    neighbours = np.abs(matrix[1:] + matrix[:-1]).max(0, initial=1e-30)
+    return np.maximum(np.abs(matrix).max(0), neighbours) / np.float32(_TOP)
 
 
-class Int8Matrix:
-    """A `Packed` for `[outputs, width]` float32 numbers."""
+def _affine(values: tf.Tensor, steps: tf.Tensor, offsets: tf.Tensor, bias: Any) -> Function:
+    kernel, steps = tf.bitcast(tf.reshape(values, (1, 1, *values.shape)), tf.qint8), steps / _TOP
+    bias = None if bias is None else tf.cast(bias, tf.float32)
 
-    def __init__(self, rows: np.ndarray) -> None:
-        reach = reach_of(rows)
-        values = np.rint(rows * (_TOP / reach[:, None])).astype("int8")
-        self.variables = [
-            keras.Variable(x, dtype=x.dtype.name, trainable=False, autocast=False)
-            for x in (values, reach)
-        ]
+    def multiply(rows: tf.Tensor) -> tf.Tensor:
+        floats = tf.cast(rows, tf.float32)
+        # A row of zeros is rounded to anything, and its product then scaled to zero.
+        scale = tf.reduce_max(tf.abs(floats), 1, keepdims=True)
+        outputs = _sums(_rounded(floats / scale), kernel, offsets) * scale * steps
+        return tf.cast(outputs if bias is None else outputs + bias, rows.dtype)
 
-    def product(self, bias: tf.Tensor = None) -> Callable[[tf.Tensor], tf.Tensor]:
-        values, reach = map(tf.convert_to_tensor, self.variables)
-        values = tf.bitcast(values, tf.qint8)
-
-        def multiply(rows: tf.Tensor) -> tf.Tensor:
-            floats = tf.cast(rows, tf.float32)
-            # A row of zeros is rounded to anything, and its product then scaled to zero.
-            scale = tf.reduce_max(tf.abs(floats), 1, keepdims=True)
-            outputs = _product(_rounded(floats / scale), values, reach) * scale
-            if bias is not None:
-                outputs += tf.cast(bias, tf.float32)
-            return tf.cast(outputs, rows.dtype)
-
-        return multiply
-
-    def take(self, ids: tf.Tensor) -> tf.Tensor:
-        return _widened(*(tf.gather(variable, ids) for variable in self.variables))
-
-    def whole(self) -> tf.Tensor:
-        return _widened(*map(tf.convert_to_tensor, self.variables))
-
-
-def _widened(values: tf.Tensor, reach: tf.Tensor) -> tf.Tensor:
-    return tf.cast(values, tf.float32) * tf.expand_dims(reach / _TOP, -1)
+    return multiply
 
 
 def _rounded(rows: tf.Tensor) -> tf.Tensor:
-    """From -1 to 1, as -127 to 127."""
-    return tf.raw_ops.QuantizeV2(
-        input=rows,
-        min_range=-1.0,
-        max_range=1.0,
-        T=tf.qint8,
-        mode="SCALED",
-        round_mode="HALF_TO_EVEN",
-        narrow_range=True,
-    ).output
+    """From -1 to 1, as `_ZERO` plus -127 to 127."""
+    return tf.raw_ops.QuantizeV2(input=rows, min_range=-_ZERO / _TOP, max_range=1.0, T=tf.quint8)[0]
 
 
-def _product(rows: tf.Tensor, values: tf.Tensor, reach: tf.Tensor) -> tf.Tensor:
-    """`rows / 127` times the transpose of `values * reach / 127`."""
-    # Of each range it reads only the larger magnitude. It keeps its compiled code by the address
-    # of `reach`, which must therefore be the variable's own buffer, and no result of another op.
-    ranges = [tf.constant(1.0), tf.constant(1.0), reach, reach]
-    _, (product,) = op_def_library.apply_op(
+def _sums(rows: tf.Tensor, kernel: tf.Tensor, offsets: tf.Tensor) -> tf.Tensor:
+    """`rows @ kernel + offsets`, as a convolution of size 1.
+
+    There is a `_QuantizedMatMul`, but without VNNI, TensorFlow 2.22 takes 500 times as long on it.
+    """
+    _, _, width, columns = kernel.shape
+    ranges = map(tf.constant, (0.0, 255.0, -127.0, 127.0))  # Each integer stands for itself.
+    _, (sums, *_) = op_def_library.apply_op(
         INT8_OP,
         name="int8_product",
-        host_inputs=[rows, values, tf.zeros(values.shape[0]), *ranges],
-        Thost_outputs=[tf.float32],
+        host_inputs=[tf.reshape(rows, (1, 1, -1, width)), kernel, offsets, *ranges],
+        Thost_outputs=[tf.qint32, tf.float32, tf.float32],
         device_inputs=[],
         Tdevice_outputs=[],
-        **dict.fromkeys(["T1", "T2"], tf.qint8),
-        **dict.fromkeys(["Tbias", "U", "Tout"], tf.float32),
-        **dict.fromkeys(["input_quant_mode", "output_quant_mode"], "SCALED"),
-        fused_ops=["BiasAdd", "Dequantize"],
-        transpose_a=False,
-        transpose_b=True,
-        is_weight_const=True,
+        Tinput=tf.quint8,
+        Tfilter=tf.qint8,
+        Tbias=tf.float32,
+        Tsummand=tf.qint32,
+        out_type=tf.qint32,
+        fused_ops=["BiasAdd"],
+        data_format="NHWC",
+        strides=[1] * 4,
+        dilations=[1] * 4,
+        padding="VALID",
+        explicit_paddings=[],
+        is_filter_const=True,  # It lays the kernel out on its first run, and keeps that copy.
         is_bias_const=True,
-        leakyrelu_alpha=0.2,
+        alpha=0.0,
     )
-    product.set_shape([rows.shape[0], values.shape[0]])
-    return product
+    return tf.cast(tf.reshape(tf.bitcast(sums, tf.int32), (-1, columns)), tf.float32)
 
 
 def require_the_op() -> None:
     """Refuses a machine on which the op is missing, or gets the largest sums wrong."""
     signs = np.array([[1] * 64, [-1] * 64, [1, -1] * 32], "float32")
-    matrix = Int8Matrix(signs)
+    matrix = Int8Matrix(signs.T)
     try:
         found = tf.function(lambda rows: matrix.product()(rows), autograph=False)(signs)
     except (RuntimeError, TypeError, ValueError, tf.errors.OpError) as error:
