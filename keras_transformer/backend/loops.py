@@ -42,7 +42,7 @@ def empty_history(shape: Sequence[Any], capacity: Any, dtype: str) -> Tensor:
 
 
 def append(history: Tensor, new: Tensor, index: Tensor, axis: int) -> Tensor:
-    """`history` with `new`, which has one position on `axis`, at position `index`."""
+    """`history` with the positions that `new` has on `axis`, from position `index` on."""
     if not fixed_shapes():
         return ops.concatenate([history, new], axis)
     start = [index if dim == axis % len(new.shape) else 0 for dim in range(len(new.shape))]
@@ -92,6 +92,49 @@ def compile_inference(function: Callable[[Any], Any], model: keras.Model) -> Cal
     import torch
 
     return torch.no_grad()(function)
+
+
+def compile_in_steps(
+    begin: Callable[[Any], tuple[Any, Callable[[Any], Any]]], model: keras.Model
+) -> Callable[[Any], Iterator[Any]]:
+    """Compiles a loop that Python drives, and that goes on for as long as it is iterated.
+
+    `begin(inputs)` gives a state and `advance(state) -> (state, report)`, which may use whatever
+    `begin` has computed. The result is a function from inputs to the reports.
+    """
+    if NAME == "tensorflow":
+        from keras_transformer.backend.tf.loops import Resumable
+
+        started: Callable[[Any], Any] = Resumable(begin, _TensorFlowFunction)
+    elif NAME == "jax":
+        started = _jax_resumable(begin, model)
+    else:
+        started = compile_inference(begin, model)
+
+    def reports(inputs: Any) -> Iterator[Any]:
+        state, advance = started(inputs)
+        advance = compile_inference(advance, model) if NAME == "torch" else advance
+        while True:
+            state, report = advance(state)
+            yield report
+
+    return reports
+
+
+def _jax_resumable(begin: Callable[[Any], Any], model: keras.Model) -> Callable[[Any], Any]:
+    import jax
+
+    def closure_as_data(inputs: Any) -> Any:
+        state, advance = begin(inputs)
+        traced, shapes = jax.make_jaxpr(advance, return_shape=True)(state)
+        program, layout = traced.jaxpr, jax.tree.structure(shapes)
+
+        def run(captured: list[Tensor], state: Any) -> Any:
+            return layout.unflatten(jax.core.eval_jaxpr(program, captured, *jax.tree.leaves(state)))
+
+        return state, jax.tree_util.Partial(jax.jit(run), traced.consts)
+
+    return _jax_function(closure_as_data, model)
 
 
 class _TensorFlowFunction:

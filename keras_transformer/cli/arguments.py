@@ -1,6 +1,7 @@
 """Flags that several commands share."""
 
 import argparse
+import re
 from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -19,7 +20,7 @@ _DECODING: dict[str, tuple[type, str, str]] = {
     "max_source_length": (int, "N", "cut and report a longer source; up to 65,536 (default: 512)"),
     "no_repeat_ngram_size": (int, "N", "never repeat a run of N tokens, up to 64"),
     "repetition_penalty": (float, "X", "above 1 discourages tokens already written"),
-    "temperature": (float, "T", "sample at this temperature"),
+    "temperature": (float, "T", "sample at this temperature; 0 is greedy"),
     "top_k": (int, "K", "sample among the K likeliest tokens"),
     "top_p": (float, "P", "sample among the likeliest tokens that add up to P"),
     "seed": (int, "N", "makes sampling repeatable"),
@@ -28,6 +29,7 @@ SPEECH: dict[str, tuple[type, str, str]] = {
     "language": (str, "CODE", "what is spoken, such as en or de (default: auto, which detects it)"),
     "task": (str, "TASK", "transcribe (the default), or translate, which writes English"),
 }
+_ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "\\": "\\"}
 _FILES = {
     "source": "sources, one a line",
     "target": "targets, line for line",
@@ -57,9 +59,14 @@ def given(arguments: argparse.Namespace, names: Iterable[str]) -> dict[str, Any]
 
 def add_model(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a run folder, a .keras file or an export")
-    add_options(
-        parser.add_argument_group("decoding (a model may have its own defaults)"), _DECODING
-    )
+    group = parser.add_argument_group("decoding (a model may have its own defaults)")
+    add_options(group, _DECODING)
+    words = r"end an output before this text; may repeat; understands \n, \r, \t and \\"
+    group.add_argument("--stop", action="append", type=_unescaped, metavar="TEXT", help=words)
+
+
+def _unescaped(text: str) -> str:
+    return re.sub(r"\\([nrt\\])", lambda escape: _ESCAPES[escape[1]], text)
 
 
 def add_speech(parser: argparse.ArgumentParser) -> None:
@@ -67,7 +74,7 @@ def add_speech(parser: argparse.ArgumentParser) -> None:
 
 
 def decoding_options(arguments: argparse.Namespace) -> dict[str, Any]:
-    return given(arguments, [*_DECODING, *SPEECH, "n_best"])
+    return given(arguments, [*_DECODING, *SPEECH, "n_best", "stop"])
 
 
 def add_corpus(parser: argparse.ArgumentParser, dev: bool = False) -> None:

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import itertools
 import json
 import logging
 import queue
@@ -95,9 +96,16 @@ def _writing(output: File | None) -> Iterator[BinaryIO]:
 
 
 def _translate_lines(given: Iterable[str], output: BinaryIO, arguments: argparse.Namespace) -> None:
-    translate = open_replies(arguments, warn=True)
     as_json = arguments.jsonl or arguments.n_best is not None
-    number = 0
+    number = shown = 0
+
+    def show(pieces: Iterable[str]) -> None:
+        nonlocal shown
+        _print_as_made(pieces, output)
+        shown += 1
+
+    on_a_terminal = {"show": show} if output.isatty() and not as_json else {}
+    translate = open_replies(arguments, warn=True, **on_a_terminal)
     for lines in as_they_arrive(given):
         for source, (found, _) in zip(lines, translate(lines), strict=True):
             number += 1
@@ -105,9 +113,24 @@ def _translate_lines(given: Iterable[str], output: BinaryIO, arguments: argparse
                 log.warning(
                     "line %d is too long, and was cut to %d characters", number, LONGEST_LINE
                 )
-            line = _json(source, found) if as_json else " ".join(found[0].text.splitlines())
-            output.write(f"{line}\n".encode())
+            if number > shown:
+                line = _json(source, found) if as_json else _one_line(found[0].text)
+                output.write(f"{line}\n".encode())
         output.flush()
+
+
+def _one_line(text: str) -> str:
+    return " ".join(text.splitlines())
+
+
+def _print_as_made(pieces: Iterable[str], output: BinaryIO) -> None:
+    printed = ""
+    for line in map(_one_line, itertools.accumulate(pieces)):
+        output.write(line.removeprefix(printed).encode())
+        output.flush()
+        printed = line
+    output.write(b"\n")
+    output.flush()
 
 
 def _fill(file: File, form: str, output: File | None, arguments: argparse.Namespace) -> None:

@@ -2,7 +2,7 @@
 
 import argparse
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 
 Replies = Callable[[Sequence[str], int], list[Reply]]  # It is told how many lines came before.
+Show = Callable[[Iterable[str]], None]  # Prints the pieces of one line.
+_SAMPLING = ("temperature", "top_k", "top_p")
 _EXPLAINS_A_SHORT_OUTPUT = (Status.SOURCE_CUT, Status.OVER_BUDGET)
 log = logging.getLogger("keras_transformer")
 
@@ -35,12 +37,15 @@ def open_model(name: str, needs_text: bool = True) -> "Seq2Seq":
 
 
 def open_replies(
-    arguments: argparse.Namespace, warn: bool = False
+    arguments: argparse.Namespace, warn: bool = False, show: Show | None = None
 ) -> Callable[[Sequence[str]], list[Reply]]:
-    """With `warn`, the function reports each line that lost something, counted over all calls."""
+    """With `warn`, the function reports each line that lost something, counted over all calls.
+
+    `show` is given each answer as it is made, but only by a language model that is no export.
+    """
     options = decoding_options(arguments)
     export = model_export(local_path(arguments.model))
-    answer, limit = _export(export, options) if export else _model(arguments.model, options)
+    answer, limit = _export(export, options) if export else _model(arguments.model, options, show)
     lines_before = 0
 
     def numbered(texts: Sequence[str]) -> list[Reply]:
@@ -64,7 +69,7 @@ def _report(line: int, reply: Reply, limit: int) -> None:
         log.warning("line %d: the output was cut at its length cap (--max-length)", line)
 
 
-def _model(name: str, options: dict[str, Any]) -> tuple[Replies, int]:
+def _model(name: str, options: dict[str, Any], show: Show | None) -> tuple[Replies, int]:
     model = open_model(name)
     if "beam_size" not in options and not model.decoding.replace(**options | {"n_best": 1}).samples:
         options["beam_size"] = max(model.decoding.beam_size, options.get("n_best", 1))
@@ -72,7 +77,13 @@ def _model(name: str, options: dict[str, Any]) -> tuple[Replies, int]:
 
     def answer(texts: Sequence[str], first: int) -> list[Reply]:
         # A line's seed follows its number, not how the input arrived.
-        return model.translator.replies(texts, None, settings, first)
+        if show is None or not model.replay.decoder_only:
+            return model.translator.replies(texts, None, settings, first)
+        replies = []
+        for number, text in enumerate(texts, first):
+            show(stream := model.translator.stream(text, None, settings, number))
+            replies.append(stream.reply)
+        return replies
 
     return answer, model.translator.source_limit(settings)
 
@@ -102,8 +113,10 @@ def _export(path: Path, options: dict[str, Any]) -> tuple[Replies, int]:
 def _signature_for(card: dict[str, Any], options: dict[str, Any]) -> tuple[str, dict[str, Any]]:
     """The signature that can honour the flags, and its other inputs."""
     fixed = card["decoding"]
+    searches = all(fixed.get(name) is None for name in _SAMPLING)
+    if options.get("temperature") == 0 and searches and fixed["beam_size"] == 1:  # It is greedy.
+        options = {name: x for name, x in options.items() if name not in (*_SAMPLING, "beam_size")}
     changed = {name: value for name, value in options.items() if value != fixed.get(name)}
-    searches = all(fixed.get(name) is None for name in ("temperature", "top_k", "top_p"))
     offered = card.get("signatures", ()) if searches else ()
     if not changed:
         return DEFAULT, {}

@@ -3,6 +3,7 @@
 Nothing here leaves the graph, so all of it can be traced into an export.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,15 +13,18 @@ from keras import ops
 from keras_transformer.backend import kernels, loops
 from keras_transformer.backend.cross_entropy import cross_entropy
 from keras_transformer.backend.tensors import HAS_DYNAMIC_GRAPHS, Tensor
-from keras_transformer.decoding.options import LONGEST, DecodingOptions
+from keras_transformer.decoding.options import LONGEST, DecodingOptions, spelled_out
 from keras_transformer.decoding.replay.inputs import extents
 from keras_transformer.decoding.replay.replay import Replay
 from keras_transformer.decoding.rows import Ids, library_of
 from keras_transformer.decoding.search.beam import beam_search
-from keras_transformer.decoding.search.loop import Outcome
+from keras_transformer.decoding.search.loop import Outcome, counted, run_to_the_end, tidy
+from keras_transformer.decoding.search.opening import read_openings
 from keras_transformer.decoding.search.sampling import follow_paths
-from keras_transformer.decoding.search.task import Step, Task
+from keras_transformer.decoding.search.stops import StopFinder
+from keras_transformer.decoding.search.task import Search, State, Step, Task
 from keras_transformer.layers.protocol import Decoding
+from keras_transformer.text.tokenizers.spelling import Spellings, spellings_of
 
 LENGTH_ALLOWANCE = 10  # What a default length cap adds.
 PROMPT_ALLOWANCE = 64  # A prompt's length says nothing about its continuation's.
@@ -36,20 +40,41 @@ class Job(NamedTuple):
 
     @property
     def steps_needed(self) -> Tensor:
-        steps = self.rows["stop_length"] + self.rows.get("prompt_length", 0)
-        return library_of(steps).max(steps, initial=1)
+        steps, xp = self.rows["stop_length"], library_of(self.rows["stop_length"])
+        if "read_length" in self.rows:  # Then every row goes on from the end of the longest.
+            return xp.max(steps, initial=1) + xp.max(self.rows["read_length"], initial=0)
+        return xp.max(steps + self.rows.get("prompt_length", 0), initial=1)
+
+
+class Progress(NamedTuple):
+    """A search after one more step."""
+
+    state: State  # Without its cache.
+    outcome: Outcome  # What it has found so far.
 
 
 def task_rows(
-    replay: Replay, options: DecodingOptions, lengths: Tensor, forced: Ids | None, seeds: Tensor
+    replay: Replay,
+    options: DecodingOptions,
+    lengths: Tensor,
+    forced: Ids | None,
+    seeds: Tensor,
+    one_pass: bool = False,
 ) -> dict[str, Tensor]:
-    """The options as tensors, for sources of these `lengths`. Other values cost no new trace."""
+    """The options as tensors, for sources of these `lengths`. Other values cost no new trace.
+
+    With `one_pass`, the `forced` tokens are read before the search, if the model's layers can.
+    """
     xp = library_of(seeds)
     zeros = xp.zeros_like(seeds, "int32")
-    given = zeros if forced is None else forced.lengths
     rows = {"min_length": zeros + int(options.min_length)}
+    if forced is not None and replay.decoder_only and not replay.adds_start:
+        rows["start"] = forced.padded(replay.ids.start_id, 1)[:, 0]
+        forced = forced.without_first(xp.minimum(forced.lengths, 1))
+    given = zeros if forced is None else forced.lengths
     if forced is not None:
         rows |= {"forced": forced.padded(-1), "prompt_length": given * int(replay.decoder_only)}
+        rows |= {"read_length": given} if one_pass and replay.reads_at_once else {}
 
     if options.max_length:
         caps = zeros + int(options.max_length)
@@ -85,18 +110,26 @@ def graph_options(options: DecodingOptions) -> DecodingOptions:
     names = ["max_length", "max_length_ratio", "min_length", "max_source_length", "length_penalty"]
     names += ["repetition_penalty", "top_p", "seed"]
     changes = {name: getattr(usual, name) for name in names}
-    return options.replace(**changes, temperature=1.0 if options.samples else None)
+    return spelled_out(options).replace(**changes, temperature=1.0 if options.samples else None)
 
 
 def search(step: Step, cache: Any, task: Task, time: Any) -> Outcome:
-    """The search that the options ask for."""
-    keeps_a_beam = task.options.beam_size > 1 and not task.options.samples
-    return (beam_search if keeps_a_beam else follow_paths)(step, cache, task, time)
+    """The search that the options ask for, run to its end."""
+    (advance, state), task = _begun(step, cache, task)
+    return run_to_the_end(advance, state, step, task, time)
+
+
+def _begun(step: Step, cache: Any, task: Task) -> tuple[Search, Task]:
+    keeps_a_beam = width_of(task.options) > 1 and not task.options.samples
+    advance, state = (beam_search if keeps_a_beam else follow_paths)(step, cache, task)
+    if task.read_length is not None:
+        state, task = read_openings(step, state, task)
+    return Search(advance, state), task
 
 
 def width_of(options: DecodingOptions) -> int:
     """The live hypotheses of a sentence."""
-    return options.n_best if options.samples else options.beam_size
+    return options.n_best if options.samples else spelled_out(options).beam_size
 
 
 def at_once(width: int) -> tuple[int, int]:
@@ -108,8 +141,8 @@ def at_once(width: int) -> tuple[int, int]:
 class Engine:
     """Runs jobs on one model. It is a plain object, so Keras neither tracks nor saves it."""
 
-    def __init__(self, replay: Replay) -> None:
-        self.replay = replay
+    def __init__(self, replay: Replay, tokenizer: Any = None) -> None:
+        self.replay, self._tokenizer = replay, tokenizer
 
     def search(self, job: Job, options: DecodingOptions, capacity: int | None = None) -> Outcome:
         """`capacity` fixes the number of positions, for a backend that needs static shapes."""
@@ -120,15 +153,41 @@ class Engine:
                 return self.search_whole(piece, options, capacity, longest)
 
         # Pieces are not sized by the length allowed, which few outputs reach.
-        no_size = ops.zeros_like(job.rows["stop_length"])
-        return self._in_pieces(search_piece, job, no_size, width_of(options))
+        sizes = job.rows.get("read_length", ops.zeros_like(job.rows["stop_length"]))
+        return self._in_pieces(search_piece, job, sizes, width_of(options))
 
     def search_whole(self, job: Job, options: DecodingOptions, capacity: Any, time: Any) -> Outcome:
         """Searches all rows as one batch, and pads their tokens to `time`."""
-        steps = job.steps_needed if capacity is None else capacity
-        task = Task(options, *self.replay.ids, steps, **job.rows)
-        step = self.replay.step(job.source, Decoding(task.batch_size, width_of(options), steps))
+        step, task = self._prepared(job, options, capacity)
         return search(step, step.empty_cache, task, time)
+
+    def search_in_steps(
+        self, job: Job, options: DecodingOptions, capacity: int | None = None
+    ) -> tuple[State, Callable[[State], tuple[State, Progress]]]:
+        """`search_whole` for a caller who runs the loop: its first state, and its step."""
+        time = capacity or ops.max(job.rows["stop_length"])
+        with kernels.tuned("search"):
+            step, task = self._prepared(job, options, capacity)
+            (advance, start), task = _begun(step, step.empty_cache, task)
+
+        def resume(state: State) -> tuple[State, Progress]:
+            with kernels.tuned("search"):
+                state = counted(advance, state, task)
+                outcome = Outcome(tidy(state.finished, task, time), state.steps)
+            return state, Progress(state._replace(cache=()), outcome)
+
+        return start, resume
+
+    def _prepared(self, job: Job, options: DecodingOptions, capacity: Any) -> tuple[Any, Task]:
+        replay, steps = self.replay, job.steps_needed if capacity is None else capacity
+        stops = StopFinder(options.stop, self._spellings) if options.stop else None
+        task = Task(options, *replay.ids, steps, replay.decoder_only, stops, **job.rows)
+        return replay.step(job.source, Decoding(task.batch_size, width_of(options), steps)), task
+
+    @functools.cached_property
+    def _spellings(self) -> Spellings:
+        with loops.eager_scope():  # Some tokenizers run TensorFlow.
+            return spellings_of(self._tokenizer, self.replay.graph.vocab_size)
 
     def log_probs(self, job: Job) -> Tensor:
         """Of each label, `[batch, time]`; zero at padding."""

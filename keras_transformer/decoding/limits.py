@@ -93,6 +93,7 @@ def allowed_lengths(
     lengths: Tensor,
     caps: Tensor,
     ledger: Ledger,
+    task: dict[str, Tensor] | None = None,
 ) -> Tensor:
     """How many tokens each row may write: `work_budget` times what ordinary text of its size costs.
 
@@ -102,7 +103,11 @@ def allowed_lengths(
     Args:
         lengths: Of the sources or prompts.
         caps: The lengths that the export's own options allow.
+        task: The search's rows. A prefix that is read in one pass takes no steps, as a source and
+            a prompt take none. It only makes the later ones dearer.
     """
+    prefix = task["read_length"] - task["prompt_length"] if task and "read_length" in task else 0
+    lengths = lengths + prefix
     xp, span = ledger.xp, float(max(_model_width(replay), _ATTENTION_SPAN))
     lengths, caps, size, rows = (
         xp.array(x, "float32") for x in (lengths, caps, ledger.size, xp.maximum(ledger.count, 1))
@@ -122,7 +127,7 @@ def allowed_lengths(
     linear = lengths + span  # The steps that cost just that are the root of a quadratic.
     steps = (xp.sqrt(linear * linear + 4 * span * budget) - linear) / 2
     least = options.min_length + (LENGTH_ALLOWANCE if options.min_length > 1 else 1)
-    return xp.maximum(xp.array(xp.minimum(steps, 2.0 * LONGEST), "int32"), int(least))
+    return xp.maximum(xp.array(xp.minimum(steps, 2.0 * LONGEST), "int32") + prefix, int(least))
 
 
 def _model_width(replay: Replay) -> int:

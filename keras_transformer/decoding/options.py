@@ -4,6 +4,7 @@ import dataclasses
 import difflib
 import math
 import numbers
+from collections.abc import Iterable
 from typing import Any
 
 from keras_transformer.errors import InputError, check_choice, check_positive
@@ -17,6 +18,7 @@ _MOST = {
     "min_length": LONGEST,
     "no_repeat_ngram_size": 64,
 }
+_MOST_STOP_BYTES = 256
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -44,7 +46,10 @@ class DecodingOptions:
         banned_tokens: Ids never to emit.
         no_repeat_ngram_size: Forbids any run of this many tokens from occurring twice; up to 64.
         repetition_penalty: Multiplies the log-probability of a token that has already occurred.
-        temperature: Divides log-probabilities before sampling.
+        stop: Strings, of up to 256 bytes in all. An output ends as soon as it holds one, and its
+            text is cut before it.
+        temperature: Divides log-probabilities before sampling. 0 is greedy search, whatever the
+            beam's size, `top_k` and `top_p`.
         top_k: Samples among this many likeliest tokens.
         top_p: Samples among the fewest likeliest tokens whose probability reaches this.
         seed: Makes sampling repeatable.
@@ -62,6 +67,7 @@ class DecodingOptions:
     banned_tokens: tuple[int, ...] = ()
     no_repeat_ngram_size: int | None = None
     repetition_penalty: float = 1.0
+    stop: tuple[str, ...] = ()
     temperature: float | None = None
     top_k: int | None = None
     top_p: float | None = None
@@ -69,6 +75,7 @@ class DecodingOptions:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "banned_tokens", tuple(map(int, self.banned_tokens)))
+        object.__setattr__(self, "stop", _stop_strings(self.stop))
         check_positive(beam_size=self.beam_size, n_best=self.n_best, max_length=self.max_length)
         check_positive(max_source_length=self.max_source_length, top_k=self.top_k)
         check_positive(no_repeat_ngram_size=self.no_repeat_ngram_size)
@@ -77,8 +84,14 @@ class DecodingOptions:
         self._check_range("length_penalty", -10, 10)
         self._check_range("min_length", -1, math.inf, "0 or more")
         self._check_range("top_p", 0, 1)
-        for name in ("max_length_ratio", "repetition_penalty", "temperature"):
+        for name in ("max_length_ratio", "repetition_penalty"):
             self._check_range(name, 0, math.inf, "above 0")
+        if self.temperature != 0:
+            self._check_range("temperature", 0, math.inf, "0 or more")
+        elif self.n_best > 1:
+            raise InputError(
+                f"temperature=0 is greedy search, with one output. Received: n_best={self.n_best}"
+            )
         for name, most in _MOST.items():
             self._check_range(name, -1, most, f"at most {most:,}")
         if self.n_best > self.beam_size and not self.samples:
@@ -97,7 +110,8 @@ class DecodingOptions:
     @property
     def samples(self) -> bool:
         """Whether these options ask for sampling."""
-        return any(value is not None for value in (self.temperature, self.top_k, self.top_p))
+        given = (self.temperature, self.top_k, self.top_p)
+        return self.temperature != 0 and any(value is not None for value in given)
 
     def replace(self, **changes: Any) -> "DecodingOptions":
         """A copy with some options changed."""
@@ -107,3 +121,26 @@ class DecodingOptions:
             hint = f"Did you mean `{close[0]}`?" if close else f"There are: {', '.join(names)}."
             raise InputError(f"`{name}` is not a decoding option. {hint}")
         return dataclasses.replace(self, **changes)
+
+
+GREEDY: dict[str, Any] = {"beam_size": 1, "temperature": None, "top_k": None, "top_p": None}
+
+
+def spelled_out(options: DecodingOptions) -> DecodingOptions:
+    """The same search, with `temperature=0` written as a beam of 1."""
+    return options.replace(**GREEDY) if options.temperature == 0 else options
+
+
+def _stop_strings(given: Any) -> tuple[str, ...]:
+    """A bare string is one stop, not a stop for each letter."""
+    is_list = isinstance(given, Iterable) and not isinstance(given, str | bytes)
+    stops = tuple(given) if is_list else () if given is None else (given,)
+    if not all(isinstance(stop, str) and stop for stop in stops):
+        raise InputError(f"`stop` must be a list of strings, none empty. Received: {given!r:.60}")
+    try:
+        size = len("".join(stops).encode())
+    except UnicodeEncodeError:
+        raise InputError(f"`stop` must be valid Unicode. Received: {given!r:.60}") from None
+    if size > _MOST_STOP_BYTES:
+        raise InputError(f"`stop` may have {_MOST_STOP_BYTES} bytes in all. Received: {size}")
+    return stops

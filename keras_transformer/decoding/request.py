@@ -19,8 +19,11 @@ from keras_transformer.decoding.replay.replay import Replay
 from keras_transformer.decoding.rows import Ids, Ledger
 from keras_transformer.decoding.search.loop import Outcome
 from keras_transformer.decoding.search.task import IMPOSSIBLE, is_possible
-from keras_transformer.status import Status
+from keras_transformer.decoding.writing import with_stops_kept, written
+from keras_transformer.status import Reply, Status
 from keras_transformer.text.strings import Strings
+
+_WORTH_A_PASS = 3  # Tokens with which a tokenizer opens every output. Fewer are fed one by one.
 
 
 class Request(NamedTuple):
@@ -39,6 +42,12 @@ class Answer(NamedTuple):
     scores: Tensor  # [batch, n_best]
     truncated: Tensor  # [batch, n_best]
     status: Tensor  # [batch]
+
+    def replies(self) -> list[Reply]:
+        """For Python, from an answer in text."""
+        rows = zip(self.outputs, self.scores.tolist(), self.truncated.tolist(), strict=True)
+        ranked = (zip(map(bytes.decode, texts), *rest, strict=True) for texts, *rest in rows)
+        return list(map(Reply.of, ranked, map(Status, self.status)))
 
 
 class Scored(NamedTuple):
@@ -68,6 +77,12 @@ class Pipeline:
     engine: CallsEngine
 
     def answer(self, request: Request, options: DecodingOptions, as_text: bool) -> Answer:
+        job, own_lengths, ledger = self.prepare(request, options)
+        outcome = self.engine.search(job, options, own_lengths)
+        return self.conclude(job, outcome, ledger, options, as_text)
+
+    def prepare(self, request: Request, options: DecodingOptions) -> tuple[Job, Tensor, Ledger]:
+        """The rows to search, their sources' lengths if we padded them, and what became of all."""
         request, reader = self.open(request)
         ledger = reader.ledger
 
@@ -79,26 +94,36 @@ class Pipeline:
             forced = reader.prefix(request.target)
 
         # 2. Each row gets its settings, and a budget of work.
-        rows = task_rows(self.replay, options, lengths, forced, request.seed)
+        given = self.replay.decoder_only or request.target is not None
+        one_pass = given or len(getattr(self.tokenizer, "target_start", ())) >= _WORTH_A_PASS
+        rows = task_rows(self.replay, options, lengths, forced, request.seed, one_pass)
         usual = ledger.xp.minimum(rows["max_length"], self.limits.output_tokens)
         rows |= self._own_settings(request, rows | {"max_length": usual}, ledger)
         if budget := self.limits.work_budget:
-            allowed = allowed_lengths(self.replay, options, budget, lengths, usual, ledger)
+            allowed = allowed_lengths(self.replay, options, budget, lengths, usual, ledger, rows)
             rows["stop_length"] = ledger.xp.minimum(rows["max_length"], allowed)
         self._ration(lengths + rows["max_length"], ledger)
 
         # 3. The rows that are left are searched.
-        job, own_lengths = self._job(source, rows, ledger)
-        (tokens, scores, truncated), steps = self.engine.search(job, options, own_lengths)
+        return *self._job(source, rows, ledger), ledger
+
+    def conclude(
+        self, job: Job, outcome: Outcome, ledger: Ledger, options: DecodingOptions, as_text: bool
+    ) -> Answer:
+        (tokens, scores, truncated), steps = outcome
         stop, steps = job.rows["stop_length"], steps - job.rows.get("prompt_length", 0)
         stopped_early = (steps >= stop) & (stop < job.rows["max_length"])
 
         # 4. Ids become text, and each row goes back to its place with its status.
-        def written(tokens: Tensor) -> Tensor:
-            return self.strings.decode(self.tokenizer, tokens) if as_text else tokens
+        def as_asked(tokens: Tensor) -> Tensor:
+            return (
+                written(tokens, self.tokenizer, self.strings, options.stop) if as_text else tokens
+            )
 
+        if as_text and options.stop:
+            tokens = with_stops_kept(tokens, truncated, self.tokenizer)
         return Answer(
-            ledger.spread(tokens, self.replay.ids.pad_id, then=written),
+            ledger.spread(tokens, self.replay.ids.pad_id, then=as_asked),
             ledger.spread(_finite(scores, ledger)),
             ledger.spread(truncated, False),
             ledger.final_status(~is_possible(scores[:, 0]), stopped_early),

@@ -10,7 +10,14 @@ from keras import ops, tree
 
 from keras_transformer.backend import loops
 from keras_transformer.backend.tensors import HAS_DYNAMIC_GRAPHS
-from keras_transformer.decoding.engine import Engine, Job, at_once, graph_options, width_of
+from keras_transformer.decoding.engine import (
+    Engine,
+    Job,
+    Progress,
+    at_once,
+    graph_options,
+    width_of,
+)
 from keras_transformer.decoding.options import DecodingOptions
 from keras_transformer.decoding.search.loop import Outcome
 from keras_transformer.decoding.search.task import Hypotheses
@@ -44,7 +51,7 @@ class Runner:
         options, time = graph_options(options), job.rows["stop_length"].max(initial=0)
 
         def search(batch: Job) -> Outcome:
-            capacity = self._bucket(int(batch.steps_needed)) if loops.FIXED_SHAPES else None
+            capacity = self._capacity(batch)
             function = functools.partial(self._engine.search, options=options, capacity=capacity)
             found, steps = self._run((options, capacity), function, batch)
             tokens = _widened(found.tokens, time, self._replay.ids.pad_id)
@@ -54,6 +61,18 @@ class Runner:
         none = np.zeros((*shape, time), "int32"), np.zeros(shape, "float32"), np.zeros(shape, bool)
         nothing = Outcome(Hypotheses(*none), np.zeros(0, "int32"))
         return self._in_batches(search, job, lengths, width_of(options), nothing)
+
+    def search_in_steps(self, job: Job, options: DecodingOptions) -> Iterator[Progress]:
+        """Searches for one sentence, and takes each step only once it is asked for."""
+        options, capacity = graph_options(options), self._capacity(job)
+        function = functools.partial(
+            self._engine.search_in_steps, options=options, capacity=capacity
+        )
+        key = ("in steps", options, capacity)
+        for tensors in self._call(key, loops.compile_in_steps, function, job):
+            yield (progress := tree.map_structure(ops.convert_to_numpy, tensors))
+            if not progress.state.unfinished.any():
+                return
 
     def log_probs(self, job: Job, lengths: Any = None) -> np.ndarray:
         time = job.rows["labels"].shape[1]
@@ -68,25 +87,26 @@ class Runner:
     ) -> Any:
         """With `lengths`, sentences of like length go together and lose their spare padding."""
         count = len(tree.flatten(job)[0])
-        sizes = np.zeros(count, int) if lengths is None else lengths
+        sources = np.zeros(count, int) if lengths is None else lengths
         results, order = [nothing], []
-        for rows in self._batches(sizes, width):
+        for rows in self._batches(sources, sources + job.rows.get("read_length", 0), width):
             batch = tree.map_structure(operator.itemgetter(rows), job)
             if lengths is not None:
-                batch.source["source"] = batch.source["source"][:, : max(lengths[rows[-1]], 1)]
+                batch.source["source"] = batch.source["source"][:, : max(*lengths[rows], 1)]
             results.append(function(batch))
             order += rows
         places = np.argsort(order)
         return tree.map_structure(lambda *parts: np.concatenate(parts)[places], *results)
 
-    def _batches(self, sizes: np.ndarray, width: int) -> Iterator[list[int]]:
-        """Indices of sentences of like length; of equal length, if padding would change them."""
+    def _batches(self, sources: np.ndarray, sizes: np.ndarray, width: int) -> Iterator[list[int]]:
+        """Indices of rows of like `sizes`; with equal `sources`, if padding would change them."""
         most_rows, most_positions = (_PIECES_PER_BATCH * most for most in at_once(width))
-        may_pad = not sizes.any() or self._replay.verdict.ignores_padding
+        may_pad = not sources.any() or self._replay.verdict.ignores_padding
+        groups = np.zeros_like(sources) if may_pad else sources
         batch: list[int] = []
-        for at in np.argsort(sizes, kind="stable").tolist():
+        for at in np.lexsort((sizes, groups)).tolist():
             full = len(batch) == most_rows or (len(batch) + 1) * sizes[at] > most_positions
-            if batch and (full or not (may_pad or sizes[batch[0]] == sizes[at])):
+            if batch and (full or groups[batch[0]] != groups[at]):
                 yield batch
                 batch = []
             batch.append(at)
@@ -94,15 +114,26 @@ class Runner:
             yield batch
 
     def _run(self, key: Any, function: Callable[[Job], Any], job: Job) -> Any:
-        model, count = self._replay.model, len(tree.flatten(job)[0])
+        results = self._call(key, loops.compile_inference, function, job)
+        count = len(tree.flatten(job)[0])
+        return tree.map_structure(lambda part: ops.convert_to_numpy(part)[:count], results)
+
+    def _call(self, key: Any, compiler: Any, function: Callable[[Job], Any], job: Job) -> Any:
+        model = self._replay.model
         if list(map(id, model.variables)) != list(map(id, self._variables)):  # As after LoRA.
             self._compiled, self._variables = {}, model.variables
         key = (key, self._replay.verdict)
-        compiled = self._compiled.pop(key, None) or loops.compile_inference(function, model)
+        compiled = self._compiled.pop(key, None) or compiler(function, model)
         self._compiled = dict([*self._compiled.items(), (key, compiled)][-_COMPILED_KEPT:])
         job = self._bucketed(job) if loops.FIXED_SHAPES else job
-        results = compiled(tree.map_structure(ops.convert_to_tensor, job))
-        return tree.map_structure(lambda part: ops.convert_to_numpy(part)[:count], results)
+        return compiled(tree.map_structure(ops.convert_to_tensor, job))
+
+    def _capacity(self, job: Job) -> int | None:
+        """The slots of a cache of a fixed size. With gaps, they can outnumber the positions."""
+        if not loops.FIXED_SHAPES:
+            return None
+        steps = int(job.steps_needed)
+        return _power_of_two(max(steps, 16)) if "read_length" in job.rows else self._bucket(steps)
 
     def _bucketed(self, job: Job) -> Job:
         """Where every shape is compiled anew, pads to one of a few shapes."""

@@ -200,6 +200,7 @@ class MultiHeadAttention(BaseLayer):
     # Cached decoding. Whatever stays the same from step to step is worked out before the first,
     # and a step has only shapes that need no arithmetic. It takes `[rows, 1, width]`, or just
     # `[rows, width]` from a block. With one position, the heads of a group act as its queries.
+    # A step that reads a prompt has many (see `Span`), and attends as `call` does.
 
     def start_decoding(
         self,
@@ -233,7 +234,7 @@ class MultiHeadAttention(BaseLayer):
 
     def _start_over_target(self, decoding: Decoding, one_input: bool) -> tuple[LayerStep, Any]:
         """Each step adds its key and value to the cache, and attends to all that is there."""
-        project, finish = self._step_projections(one_input), self._step_output()
+        project, finish = self._step_projections(one_input), self._step_output(decoding)
         groups, dims = self._groups, (self._key_dim, self._value_dim)
 
         def step(
@@ -244,16 +245,18 @@ class MultiHeadAttention(BaseLayer):
             key: Tensor = None,
             attention_bias: Tensor = None,
         ) -> tuple[Tensor, Any]:
-            here = ops.reshape(index, (1,))
+            here, time = decoding._positions(index), decoding._time
             queries, keys, values = project(query, value if key is None else key, value)
-            queries = self._rotate(ops.reshape(queries, (-1, *self._by_group, dims[0])), here)
-            keys = self._rotate(ops.reshape(keys, (-1, groups, 1, dims[0])), here)
-            new = (keys, ops.reshape(values, (-1, groups, 1, dims[1])))
+            new = self._rotate(_heads(keys, groups, time), here), _heads(values, groups, time)
             keys, values = (decoding.append(cache[i], new[i], index, axis=2) for i in range(2))
-            fixed = loops.fixed_shapes()  # Then the cache also has slots that are still empty.
-            filled = masks.causal(None, here, decoding.slots(index)) if fixed else None
-            bias = self._grouped(masks.total_bias(filled, attention_bias))
-            return finish(attend(queries, keys, values, bias)[0], query), (keys, values)
+            bias = masks.total_bias(_visible_slots(decoding, index, here), attention_bias)
+            if time is None:
+                queries = ops.reshape(queries, (-1, *self._by_group, dims[0]))
+                bias = self._grouped(bias)
+            else:
+                queries = _heads(queries, self.num_heads, time)
+            mixed, _ = attend(self._rotate(queries, here), keys, values, bias)
+            return finish(mixed, query), (keys, values)
 
         shapes = [(groups, None, dim) for dim in dims]
         return step, tuple(decoding.empty_history(shape, self.compute_dtype) for shape in shapes)
@@ -262,7 +265,7 @@ class MultiHeadAttention(BaseLayer):
         self, decoding: Decoding, key: Tensor, value: Tensor, visible: Tensor, bias: Tensor
     ) -> LayerStep:
         """A sentence's keys and values are broadcast over its hypotheses, and so never tiled."""
-        project, finish = self.query_dense.as_function(), self._step_output()
+        project, finish = self.query_dense.as_function(), self._step_output(decoding)
         keys, values = self._keys_and_values(key, value, positions_of(key))
         sighted = masks.sighted(visible, values.dtype)
         if sighted is not None and sighted.shape[1] == 1:  # All heads alike: no step need apply it.
@@ -272,15 +275,19 @@ class MultiHeadAttention(BaseLayer):
             rows = (decoding.batch_size, 1, 1, 1)
             return None if term is None else self._grouped(term) + ops.zeros(rows, term.dtype)
 
-        terms = map(per_sentence, (masks.total_bias(visible, bias), sighted))
-        memory = (keys * self._scale, values, *terms)
+        whole = (keys * self._scale, values, masks.total_bias(visible, bias), sighted)
+        memory = (*whole[:2], *map(per_sentence, whole[2:]))
         held = decoding._per_sentence(*(x if x is None else ops.expand_dims(x, 1) for x in memory))
 
         def step(index: Tensor, cache: Any, query: Tensor) -> tuple[Tensor, Any]:
-            keys, values, bias, sighted = held()
-            shape = (-1, decoding.width, *self._by_group, self._key_dim)
-            queries = ops.reshape(project(as_rows(query)), shape)
-            mixed, _ = attend(self._rotate(queries, ops.reshape(index, (1,))), keys, values, bias)
+            time, queries = decoding._time, project(as_rows(query))
+            keys, values, bias, sighted = held() if time is None else whole
+            if self.rotary_base or time is not None:
+                queries = _heads(queries, self.num_heads, time)
+                queries = self._rotate(queries, decoding._positions(index))
+            if time is None:
+                queries = ops.reshape(queries, (-1, decoding.width, *self._by_group, self._key_dim))
+            mixed, _ = attend(queries, keys, values, bias)
             return finish(mixed if sighted is None else mixed * sighted, query), cache
 
         return step
@@ -294,13 +301,14 @@ class MultiHeadAttention(BaseLayer):
         q, k, v = (part.as_function() for part in parts)
         return lambda *x: (q(as_rows(x[0])) * self._scale, k(as_rows(x[1])), v(as_rows(x[2])))
 
-    def _step_output(self) -> Callable[[Tensor, Tensor], Tensor]:
+    def _step_output(self, decoding: Decoding) -> Callable[[Tensor, Tensor], Tensor]:
         """From a step's heads to its output, which gets the rank of its query."""
         project = self.output_dense.as_function()
 
         def finish(heads: Tensor, query: Tensor) -> Tensor:
+            heads = heads if decoding._time is None else ops.swapaxes(heads, 1, 2)
             outputs = project(ops.reshape(heads, (-1, self.num_heads * self._value_dim)))
-            return outputs if len(query.shape) == 2 else ops.expand_dims(outputs, 1)
+            return outputs if len(query.shape) == 2 else decoding._as_sequences(outputs)
 
         return finish
 
@@ -352,3 +360,18 @@ def _split(dense: Projection, inputs: Tensor, heads: int) -> Tensor:
     batch, time, _ = ops.shape(inputs)
     rows = dense.as_function()(as_rows(inputs))
     return ops.swapaxes(ops.reshape(rows, (batch, time, heads, dense.units // heads)), 1, 2)
+
+
+def _heads(rows: Tensor, count: int, time: Any) -> Tensor:
+    """A step's projected `[positions, width]` as heads. With no `time`, a row is one position."""
+    dim = rows.shape[-1] // count
+    if time is None:
+        return ops.reshape(rows, (-1, count, 1, dim))
+    return ops.swapaxes(ops.reshape(rows, (-1, time, count, dim)), 1, 2)
+
+
+def _visible_slots(decoding: Decoding, index: Tensor, here: Tensor) -> Tensor:
+    """Those of the cache that a step may see; None for all. One of a fixed size has empty ones."""
+    if (span := decoding._span) is not None:
+        return span.visible
+    return masks.causal(None, here, decoding.slots(index)) if loops.fixed_shapes() else None

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any
 
 import keras
-from keras import ops
 
 from keras_transformer.backend.tensors import Shape, Tensor
 from keras_transformer.errors import InputError, check_choice, check_positive, check_rates
@@ -291,7 +290,7 @@ class DecoderBlock(_Block):
 
             attend_memory = cross_step and (lambda x: cross_step(index, (), x)[0])
             rows = self._run(as_rows(inputs), attend_self, attend_memory, feed_forward)
-            return ops.reshape(rows, (-1, 1, self._width)), cache
+            return decoding._as_sequences(rows), cache
 
         return step, empty
 

@@ -24,10 +24,10 @@ def positions_of(sequence: Tensor, axis: int = 1) -> Tensor:
 
 
 def _angles(positions: Tensor, width: int, base: float) -> Tensor:
-    """pos / base^(2i / width), as `[time, width / 2]`."""
+    """pos / base^(2i / width), as `[*positions.shape, width / 2]`."""
     # Always float32: in bfloat16, neighbouring positions above 256 are the same number.
     frequencies = (base ** (-np.arange(0, width, 2) / width)).astype("float32")
-    return ops.cast(positions, "float32")[:, None] * ops.convert_to_tensor(frequencies)
+    return ops.expand_dims(ops.cast(positions, "float32"), -1) * ops.convert_to_tensor(frequencies)
 
 
 def _sinusoids(positions: Tensor, width: int, interleaved: bool) -> Tensor:
@@ -37,7 +37,11 @@ def _sinusoids(positions: Tensor, width: int, interleaved: bool) -> Tensor:
 
 
 def rotate(heads: Tensor, positions: Tensor, base: float) -> Tensor:
-    """Rotary positions on `[batch, heads, time, dim]`; feature i pairs with i + dim / 2."""
+    """Rotary positions on `[batch, heads, time, dim]`; feature i pairs with i + dim / 2.
+
+    `positions` is `[time]`, or `[batch, time]`.
+    """
+    positions = positions if len(positions.shape) == 1 else ops.expand_dims(positions, 1)
     angles = _angles(positions, heads.shape[-1], base)
     cos, sin = ops.cast(ops.cos(angles), heads.dtype), ops.cast(ops.sin(angles), heads.dtype)
     first, second = ops.split(heads, 2, axis=-1)
@@ -82,20 +86,25 @@ class PositionEncoding(BaseLayer):
 
     def call(self, inputs: Tensor) -> Tensor:
         self.compute_output_shape(inputs.shape)
-        return self._add(inputs, positions_of(inputs))
+        return inputs + self._vectors(positions_of(inputs), inputs.dtype)
 
     def start_decoding(self, decoding: Decoding, inputs: Tensor) -> tuple[LayerStep, Any]:
         def step(index: Tensor, cache: Any, inputs: Tensor) -> tuple[Tensor, Any]:
-            return self._add(inputs, ops.reshape(index, (1,))), cache
+            positions = decoding._positions(index)
+            if decoding._span is not None and self.max_length:  # A finished row may run past it.
+                positions = ops.minimum(positions, self.max_length - 1)
+            if len(positions.shape) == 1:
+                return inputs + self._vectors(positions, inputs.dtype), cache
+            return inputs + self._vectors(positions[:, 0], inputs.dtype)[:, None], cache
 
         return step, ()
 
-    def _add(self, inputs: Tensor, positions: Tensor) -> Tensor:
+    def _vectors(self, positions: Tensor, dtype: str) -> Tensor:
         if self.kind == "learned":
             vectors = ops.take(self.table, positions, axis=0)
         else:
             vectors = _sinusoids(positions, self._width, interleaved=self.kind == "sinusoidal")
-        return inputs + ops.cast(vectors, inputs.dtype)
+        return ops.cast(vectors, dtype)
 
     def compute_output_shape(self, inputs_shape: Shape) -> Shape:
         sequence_width("inputs", inputs_shape, self._width if self.built else None)
@@ -143,7 +152,9 @@ class PositionBias(BaseLayer):
 
     def start_decoding(self, decoding: Decoding, inputs: Tensor) -> tuple[LayerStep, Any]:
         def step(index: Tensor, cache: Any, inputs: Tensor) -> tuple[Tensor, Any]:
-            return self._between(ops.reshape(index, (1,)), decoding.slots(index)), cache
+            if (span := decoding._span) is None:
+                return self._between(ops.reshape(index, (1,)), decoding.slots(index)), cache
+            return ops.cast(span.per_head(self.of_offsets(span.offsets)), self.compute_dtype), cache
 
         return step, ()
 

@@ -2,10 +2,12 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import keras
+from keras import ops
 
 from keras_transformer.backend import kernels, loops
 from keras_transformer.backend.tensors import Tensor
@@ -15,6 +17,32 @@ LayerStep: TypeAlias = Callable[..., tuple[Tensor, Any]]
 
 class NotCacheable(Exception):
     """Raised by `start_decoding` when this call of the layer cannot go position by position."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Span:
+    """Where a step lies, if not at `index` in every row. Only our own layers are given such steps.
+
+    A step that reads prompts has `time` positions from `index` on, and one row for each sentence.
+    The steps after it have one position again. But a short prompt has left a gap in the cache, so
+    that position is the row's own, and lies before `index`.
+    """
+
+    positions: Tensor  # [time] while reading, then [rows, 1]
+    # Each slot's position minus each of those: [time, slots], then [rows, slots]. It is above 0
+    # for a slot that must not be seen.
+    offsets: Tensor
+    time: Any = None  # Only while reading.
+
+    @functools.cached_property
+    def visible(self) -> Tensor:
+        return self.per_head(ops.expand_dims(self.offsets <= 0, 0))
+
+    def per_head(self, term: Tensor) -> Tensor:
+        """From `[heads, *offsets.shape]` to `[rows or 1, heads, time or 1, slots]`."""
+        if self.time is not None:
+            return ops.expand_dims(term, 0)
+        return ops.expand_dims(ops.swapaxes(term, 0, 1), 2)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,6 +72,7 @@ class Decoding:
     _held: list[list[Any]] = dataclasses.field(default_factory=list, init=False, repr=False)
     # Shorter lengths than `max_length` that fixed-size histories have for the moment.
     _rooms: list[Any] = dataclasses.field(default_factory=list, init=False, repr=False)
+    _spans: list[Span | None] = dataclasses.field(default_factory=list, init=False, repr=False)
 
     @property
     def rows(self) -> Any:
@@ -66,14 +95,29 @@ class Decoding:
         """The positions in a history after `append`. Any above `index` hold zeros: mask them."""
         return loops.slots(index, (self.max_length, *self._rooms)[-1])
 
-    @contextlib.contextmanager
-    def _within(self, room: Any) -> Iterator[None]:
+    def _within(self, room: Any) -> contextlib.AbstractContextManager[None]:
         """For steps on histories that have been cut to `room` positions."""
-        self._rooms.append(room)
-        try:
-            yield
-        finally:
-            self._rooms.pop()
+        return _pushed(self._rooms, room)
+
+    def _over(self, span: Span | None) -> contextlib.AbstractContextManager[None]:
+        return _pushed(self._spans, span)
+
+    @property
+    def _span(self) -> Span | None:
+        return self._spans[-1] if self._spans else None
+
+    @property
+    def _time(self) -> Any:
+        """How many positions this step reads; None in an ordinary step."""
+        return None if self._span is None else self._span.time
+
+    def _positions(self, index: Tensor) -> Tensor:
+        """Those of this step: `[1]`, or as in its `Span`."""
+        return ops.reshape(index, (1,)) if self._span is None else self._span.positions
+
+    def _as_sequences(self, rows: Tensor) -> Tensor:
+        """From this step's `[positions, width]` back to `[rows, time, width]`."""
+        return ops.reshape(rows, (-1, 1 if self._time is None else self._time, rows.shape[-1]))
 
     def _per_sentence(self, *tensors: Tensor) -> Callable[[], Sequence[Tensor]]:
         """A function that gives these `[batch, ...]` tensors for the sentences still left."""
@@ -84,3 +128,12 @@ class Decoding:
     def _narrow(self, sentences: Tensor) -> None:
         for entry in self._held:
             entry[1] = [None if x is None else kernels.take(x, sentences) for x in entry[0]]
+
+
+@contextlib.contextmanager
+def _pushed(stack: list[Any], item: Any) -> Iterator[None]:
+    stack.append(item)
+    try:
+        yield
+    finally:
+        stack.pop()

@@ -1,6 +1,6 @@
 """The model class: a functional graph that can also search, score and translate."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -234,6 +234,19 @@ class Seq2Seq(TokenFit, keras.Model):
     ) -> list[list[Translation]]:
         """As `translate`, but gives up to `n_best` outputs for each text, with their scores."""
         return self.translator.translate(texts, prefixes, self.translator.options(options))
+
+    def stream(self, text: Any, *, prefix: str | None = None, **options: Any) -> Iterator[str]:
+        """What `translate` gives for one text, in pieces, each made only once it is asked for.
+
+        A beam gives a piece when its hypotheses agree. `temperature=0`, and sampling, give one for
+        each token. No piece holds half a character, or any part of a `stop` string.
+
+        Args:
+            text: One string; for a model that reads no text, one row of what `generate` takes.
+            prefix: Text that the output must begin with.
+            **options: See `DecodingOptions`.
+        """
+        return self.translator.pieces(text, prefix, options)
 
     def score(self, source: Any, target: Any) -> Scores:
         """The log-probability of given targets, per token and per sentence.

@@ -2,7 +2,7 @@
 
 import secrets
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from keras import ops, tree
 from keras_transformer.backend.tensors import HAS_GRAPH_RANDOMNESS, fresh_seeds, is_traced
 from keras_transformer.decoding.engine import Engine, Job, task_rows
 from keras_transformer.decoding.limits import Limits
-from keras_transformer.decoding.options import LONGEST, DecodingOptions
+from keras_transformer.decoding.options import LONGEST, DecodingOptions, spelled_out
 from keras_transformer.decoding.reading import Text
 from keras_transformer.decoding.replay.inputs import named, pad_rows
 from keras_transformer.decoding.replay.replay import Replay
@@ -19,6 +19,7 @@ from keras_transformer.decoding.request import Pipeline, Request
 from keras_transformer.decoding.rows import Ids
 from keras_transformer.decoding.runner import Runner, Scores
 from keras_transformer.decoding.search.task import Hypotheses
+from keras_transformer.decoding.streaming import Stream
 from keras_transformer.errors import DataWarning, InputError
 from keras_transformer.layers.embedding import check_ids
 from keras_transformer.model.assets import TextAssets
@@ -27,6 +28,7 @@ from keras_transformer.text.strings import Strings, as_strings
 from keras_transformer.text.tokenizers.base import BaseTokenizer
 
 _REQUEST_ROWS, _REQUEST_TOKENS = 512, 2**24  # Texts are padded together, and so are their outputs.
+_AT_THE_CAP = "not finished at the length cap (raise `max_length`)"
 _SEED_STRIDE = 0x9E3779B1  # Odd and large: neighbouring seeds share no row's seed.
 
 
@@ -40,7 +42,8 @@ class Translator:
     """Behind one model's `translate`, `generate` and `score`. Keras neither tracks nor saves it."""
 
     def __init__(self, assets: TextAssets, replay: Replay) -> None:
-        self.assets, self.replay, self.engine = assets, replay, Engine(replay)
+        self.assets, self.replay, self.engine = assets, replay, Engine(replay, assets.tokenizer)
+        replay.adds_start = getattr(assets.tokenizer, "adds_start", True)
         self._runner = Runner(self.engine)
 
     @property
@@ -70,8 +73,11 @@ class Translator:
                 f"max_length={options.max_length} is more than the decoder's learned position "
                 f"table holds ({table})."
             )
+        if options.stop and self.assets.tokenizer is None:
+            raise InputError("`stop` looks for text, and this model has no tokenizer.")
         unknown = range(getattr(self.assets.tokenizer, "vocab_size", vocab_size), vocab_size)
-        return options.replace(banned_tokens=sorted({*options.banned_tokens, *unknown}))
+        banned = sorted({*options.banned_tokens, *unknown})
+        return spelled_out(options).replace(banned_tokens=banned)
 
     def source_limit(self, options: DecodingOptions) -> int:
         """The most tokens that a source or a prompt may have."""
@@ -91,10 +97,31 @@ class Translator:
         self._report([reply.status for reply in replies], options)
         best = [reply.translations[0] for reply in replies]
         if options.max_length is None:
-            _warn(
-                "not finished at the length cap (raise `max_length`)", [t.truncated for t in best]
-            )
+            _warn(_AT_THE_CAP, [translation.truncated for translation in best])
         return [translation.text for translation in best]
+
+    def pieces(self, source: Any, prefix: str | None, changes: dict[str, Any]) -> Iterator[str]:
+        """The text is read, and any fault in it reported, before the first piece is asked for."""
+        options = self.options(changes)
+        stream = self.stream(source, prefix, options)
+        self._report([stream.status], options)
+
+        def to_the_end() -> Iterator[str]:
+            yield from stream
+            if stream.reply.status != stream.status:
+                self._report([stream.reply.status], options)
+            if options.max_length is None:
+                _warn(_AT_THE_CAP, [stream.reply.translations[0].truncated], stacklevel=3)
+
+        return to_the_end()
+
+    def stream(self, source: Any, prefix: Any, options: DecodingOptions, first: int = 0) -> Stream:
+        """`replies` for one source."""
+        if self.source_tokenizer is not None and not isinstance(source, str):
+            raise InputError(f"`stream` takes one string. Received: {source!r:.60}")
+        one = {name: [x] for name, x in source.items()} if isinstance(source, dict) else [source]
+        request = self._request(one, None if prefix is None else [prefix], options, first)
+        return Stream(self._own_pipeline(request.source, options), self._runner, request, options)
 
     def translate(
         self, sources: Any, prefixes: Any, options: DecodingOptions
@@ -107,11 +134,8 @@ class Translator:
         self, sources: Any, prefixes: Any, options: DecodingOptions, first: int = 0
     ) -> list[Reply]:
         """`first` is the number of the first row, which its seed follows."""
-        self._require_tokenizer()
-        source = self._source(sources, is_text=self.source_tokenizer is not None)
-        count = len(tree.flatten(source)[0])
-        target = None if prefixes is None else self._prefixes(prefixes, count)
-        request = Request(source, target, row_seeds(options.seed, count, first))
+        request = self._request(sources, prefixes, options, first)
+        source, count = request.source, len(request.seed)
         pipeline = self._own_pipeline(source, options)
 
         sizes = Strings().sizes(source.strings) if isinstance(source, Text) else np.zeros(count)
@@ -121,8 +145,17 @@ class Translator:
         for rows in np.split(order, range(step, count, step)):
             part = tree.map_structure(lambda x, rows=rows: x if x is None else x[rows], request)
             answer = pipeline.answer(part, options, as_text=True)
-            replies.update(zip(rows.tolist(), map(_reply, *answer), strict=True))
+            replies.update(zip(rows.tolist(), answer.replies(), strict=True))
         return [replies[at] for at in range(count)]
+
+    def _request(
+        self, sources: Any, prefixes: Any, options: DecodingOptions, first: int
+    ) -> Request:
+        self._require_tokenizer()
+        source = self._source(sources, is_text=self.source_tokenizer is not None)
+        count = len(tree.flatten(source)[0])
+        target = None if prefixes is None else self._prefixes(prefixes, count)
+        return Request(source, target, row_seeds(options.seed, count, first))
 
     def source_ids(
         self, texts: Sequence[str], options: DecodingOptions
@@ -145,7 +178,7 @@ class Translator:
         forced = None if prefix is None else self._forced(prefix)
         seeds = row_seeds(options.seed, _batch_size(source, forced and forced.values))
         lengths = ops.convert_to_numpy(replay.source.lengths(source)) if source else None
-        job = Job(source, task_rows(replay, options, lengths, forced, seeds))
+        job = Job(source, task_rows(replay, options, lengths, forced, seeds, one_pass=True))
         return self._runner.search(job, options).hypotheses
 
     def score(self, source: Any, target: Any) -> Scores:
@@ -179,7 +212,7 @@ class Translator:
         else:
             seeds = ops.arange(count, dtype="int32") + int(row_seeds(options.seed, 1)[0])
         lengths = replay.source.lengths(source) if source else None
-        job = Job(source, task_rows(replay, options, lengths, prefix, seeds))
+        job = Job(source, task_rows(replay, options, lengths, prefix, seeds, one_pass=True))
         return self.engine.search(job, options).hypotheses
 
     def _own_pipeline(self, source: Any, options: DecodingOptions) -> Pipeline:
@@ -247,11 +280,6 @@ class Translator:
             remarks[Status.SOURCE_CUT] = f"cut to {limit} tokens (`max_source_length`)"
         for status, remark in remarks.items():
             _warn(remark, [found == status for found in statuses], stacklevel=5)
-
-
-def _reply(texts: Any, scores: Any, truncated: Any, status: int) -> Reply:
-    ranked = zip(map(bytes.decode, texts), scores.tolist(), truncated.tolist(), strict=True)
-    return Reply.of(ranked, Status(status))
 
 
 def _is_text(rows: Any) -> bool:

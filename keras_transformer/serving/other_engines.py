@@ -17,6 +17,7 @@ import keras
 import numpy as np
 from keras import ops
 
+from keras_transformer.decoding.options import DecodingOptions
 from keras_transformer.decoding.replay.replay import Replay
 from keras_transformer.errors import ExportError, InputError
 from keras_transformer.model.seq2seq import Seq2Seq
@@ -50,6 +51,14 @@ def new_folder(folder: Path) -> Iterator[Path]:
         raise
     finally:
         shutil.rmtree(staged, ignore_errors=True)
+
+
+def refuse_stop(engine: str, options: DecodingOptions) -> None:
+    if options.stop:
+        raise InputError(
+            f"{engine} cannot end an output at `stop`={list(options.stop)}. Unset it, also in "
+            "`model.decoding`, or write a SavedModel, which can."
+        )
 
 
 def stored_types(quantization: str | None) -> list[str]:

@@ -9,7 +9,7 @@ from typing import Any
 import keras
 
 from keras_transformer.decoding.limits import Limits
-from keras_transformer.decoding.options import DecodingOptions
+from keras_transformer.decoding.options import DecodingOptions, spelled_out
 from keras_transformer.errors import InputError
 from keras_transformer.model.assets import TextAssets
 from keras_transformer.model.seq2seq import Seq2Seq
@@ -92,7 +92,7 @@ def _sampled(default: DecodingOptions, sampling: Mapping[str, Any] | None) -> De
         return default if default.samples else default.replace(**_SAMPLING)
     if sampling.keys() - _NO_SAMPLING.keys() or all(value is None for value in sampling.values()):
         raise InputError(f"`sampling` sets {list(_NO_SAMPLING)}. Received: {sampling!r}")
-    return default.replace(**{**_NO_SAMPLING, **sampling})
+    return spelled_out(default.replace(**{**_NO_SAMPLING, **sampling}))
 
 
 def _architecture(model: Seq2Seq) -> dict[str, Any]:

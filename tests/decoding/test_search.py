@@ -144,7 +144,7 @@ def test_missing_hypotheses_are_empty_with_a_finite_score():
         ({"beam_size": 0}, "`beam_size`.*Received: 0"),
         ({"n_best": 5}, "n_best=5 .*beam_size=4"),
         ({"top_p": 1.5}, "`top_p`.*Received: 1.5"),
-        ({"temperature": 0}, "`temperature` must be above 0"),
+        ({"temperature": -1}, "`temperature` must be 0 or more"),
         ({"length_penalty": float("nan")}, "Received: nan"),
         ({"beam_size": 257}, "`beam_size` must be at most 256. Received: 257"),
         ({"n_best": 1025, "top_k": 5}, "`n_best` must be at most 1,024"),

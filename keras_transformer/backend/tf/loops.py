@@ -4,6 +4,7 @@ Pieces bound the memory. They also run two at a time, since the ops of one decod
 small to share out among cores.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -21,11 +22,7 @@ def graph_loop(
     shrinks: bool,
     for_xla: bool,
 ) -> Flat:
-    def invariant(tensor: tf.Tensor) -> tf.TensorShape:
-        sizes = enumerate(tensor.shape)
-        return tf.TensorShape([None if shrinks and not axis else n or None for axis, n in sizes])
-
-    shapes = list(map(invariant, state))
+    shapes = [_invariant(tensor, shrinks) for tensor in state]
     specs = [tf.TensorSpec(shape, x.dtype) for shape, x in zip(shapes, state, strict=True)]
     trace = tf.function(advance, autograph=False).get_concrete_function
     step = advance if for_xla else with_packed_captures(trace(specs))
@@ -39,6 +36,52 @@ def graph_loop(
     return tf.while_loop(
         lambda *flat: keep_going(list(flat)), body, state, shapes, parallel_iterations=1
     )
+
+
+def _invariant(tensor: tf.Tensor, shrinks: bool = False) -> tf.TensorShape:
+    sizes = enumerate(tensor.shape)
+    return tf.TensorShape([None if shrinks and not axis else n or None for axis, n in sizes])
+
+
+class Resumable:
+    """Compiles `begin(inputs) -> (state, advance)` as two graphs, each traced once.
+
+    `advance` is traced inside `begin`, whose graph then returns the tensors that it has captured.
+    """
+
+    def __init__(self, begin: Callable[[Any], Any], compiler: Callable[[Any], Any]) -> None:
+        # As a bare method, TensorFlow would count all instances' traces as one's, and warn.
+        self._begin, self._compiled = begin, compiler(functools.partial(self._traced_begin))
+        self._steps: list[Any] = []  # One for each trace.
+
+    def _traced_begin(self, inputs: Any) -> tuple[Flat, Flat, int]:
+        state, advance = self._begin(inputs)
+        flat = tf.nest.flatten(state)
+        specs = [tf.TensorSpec(_invariant(x), x.dtype) for x in flat]
+
+        def on_flat(flat: Flat) -> tuple[Flat, Any]:
+            after, report = advance(tf.nest.pack_sequence_as(state, flat))
+            return tf.nest.flatten(after), report
+
+        traced = tf.function(on_flat, autograph=False).get_concrete_function(specs)
+        captures = traced.captured_inputs
+        computed = list(filter(tf.is_symbolic_tensor, captures))  # The others are variables.
+
+        def step(given: Flat, flat: Flat) -> Any:
+            anew = iter(given)
+            traced.set_external_captures(
+                [next(anew) if tf.is_symbolic_tensor(x) else x for x in captures]
+            )
+            return traced(flat)
+
+        signature = [[tf.TensorSpec(x.shape, x.dtype) for x in computed], specs]
+        with tf.init_scope():
+            self._steps.append(tf.function(step, autograph=False).get_concrete_function(*signature))
+        return flat, computed, len(self._steps) - 1
+
+    def __call__(self, inputs: Any) -> tuple[Flat, Callable[[Flat], Any]]:
+        flat, computed, trace = self._compiled(inputs)
+        return flat, functools.partial(self._steps[int(trace)], computed)
 
 
 def with_packed_captures(traced: Any) -> Callable[[Any], Any]:

@@ -2,7 +2,7 @@
 
 import bisect
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
@@ -12,7 +12,7 @@ from keras import ops, tree
 from keras_transformer.backend.tensors import Tensor, is_float, nested_layers
 from keras_transformer.decoding.replay.graph import Call, Graph, Values
 from keras_transformer.decoding.replay.inputs import Arrays, SourceInputs, position_limit
-from keras_transformer.decoding.replay.step import CachedStep
+from keras_transformer.decoding.replay.step import CachedStep, logits_in
 from keras_transformer.errors import InputError, cause
 from keras_transformer.layers.attention import MultiHeadAttention
 from keras_transformer.layers.blocks import EncoderBlock
@@ -203,6 +203,36 @@ class Probe:
         sequences = self._sequences(self._graph.target_calls, self._target.shape)
         name = next(call.name for call, tensor in sequences if changed(tensor))
         return f"layer '{name}' reads later positions of the target"
+
+    def reads_as_it_runs(self, compile_: Callable[[Any], Any], take_log: bool) -> bool:
+        """Whether prompts of unequal lengths, and a step after them, give the full pass's logits.
+
+        It is compiled, since a user's layer may take any length but need to know it in Python.
+        """
+        targets = self._target[::_WIDTH, :_TARGET_LENGTH]  # Those of each first hypothesis.
+        time = targets.shape[1] - 1
+        counts, rows = np.array([time, time // 2], "int32"), np.arange(_SENTENCES).repeat(_WIDTH)
+
+        def read_and_step(given: Any) -> tuple[Tensor, Tensor]:
+            source, prompts, last = given
+            step = CachedStep(self._graph, source, Decoding(_SENTENCES, _WIDTH, time + 1), take_log)
+            start, end = (ops.convert_to_tensor(index, "int32") for index in (0, time))
+            empty = tree.map_structure(lambda x: x[::_WIDTH], step.empty_cache)
+            read, cache = step.read(prompts, start, empty, scored=True)
+            step.leave_gaps(ops.convert_to_tensor(counts), end)
+            cache = tree.map_structure(lambda x: ops.repeat(x, _WIDTH, axis=0), cache)
+            return read, step(last, end, cache)[0]
+
+        given = self._padded, targets[:, :time], targets[rows, counts[rows]]
+        try:
+            read, stepped = compile_(read_and_step)(
+                tree.map_structure(ops.convert_to_tensor, given)
+            )
+        except Exception:  # Any layer may fail in any way.
+            return False
+        full = _numpy(logits_in(self._full, self._graph, take_log))[::_WIDTH]
+        expected = [*full[0, :time], *full[1, :time], *full[rows, counts[rows]]]
+        return not self._differ(np.stack(expected), ops.concatenate([read, stepped]))
 
     def why_padding_matters(self) -> str | None:
         """None if more padding on the source leaves the logits as they are."""

@@ -28,7 +28,7 @@ from keras_transformer.decoding.replay.probe import (
     may_look_ahead,
     own_position_limit,
 )
-from keras_transformer.decoding.replay.step import CachedStep, UncachedStep, logits_in
+from keras_transformer.decoding.replay.step import CachedStep, UncachedStep, can_read, logits_in
 from keras_transformer.errors import DecodingWarning
 from keras_transformer.layers.embedding import PositionalEmbedding, TokenEmbedding, check_ids
 from keras_transformer.layers.protocol import Decoding
@@ -53,6 +53,7 @@ class Replay:
         graph: The graph that is run: the outline, opened if that gives the same output.
         logits_index: The place of the logits among the model's outputs.
         sample: A source that the graph is known to take, once it was tried.
+        adds_start: Whether a prompt follows the start token, or begins at position 0 itself.
     """
 
     def __init__(
@@ -63,6 +64,8 @@ class Replay:
         self.source = SourceInputs(self.graph, ids.pad_id)
         self.max_target_length = position_limit(self.graph.target_calls)
         self.sample: Arrays = {}
+        self.adds_start = True
+        self._reads_at_once: bool | None = None
         self._nested = any(is_container(call.operation) for call in outline.calls)
         self._known = keeps_its_mask(self.graph, self.source)
         self._fixed_target = False
@@ -123,6 +126,19 @@ class Replay:
                 self._tried_with = self._fingerprint()
         return self._verdict
 
+    @property
+    def reads_at_once(self) -> bool:
+        """Whether a prompt can be read in one pass. That has a trial of its own, on first need."""
+        if not (self.verdict.cacheable and can_read(self.graph)):
+            return False
+        if self._reads_at_once is None:
+            compiled = functools.partial(loops.compile_inference, model=self.model)
+            compile_ = (lambda function: function) if self._known else compiled
+            with _at_once():
+                probe = self._probe()
+                self._reads_at_once = probe.reads_as_it_runs(compile_, self.gives_probabilities)
+        return self._reads_at_once
+
     def _fingerprint(self) -> Any:
         """Changes with any weight that could change the verdict; None while JAX traces."""
         weights = self.model.weights
@@ -137,7 +153,7 @@ class Replay:
     def _judge(self) -> Verdict:
         probe = self._probe()
         slow, padding = probe.why_not_cacheable(), probe.why_padding_matters()
-        self.sample = probe.sample
+        self.sample, self._reads_at_once = probe.sample, None
         if self.source.min_length == self.source.max_length:  # Every source is padded alike.
             padding = None
         elif not self._known:

@@ -13,7 +13,7 @@ from keras import ops, tree
 from keras_transformer.backend.tensors import Tensor, is_float
 from keras_transformer.decoding.replay.graph import Call, Graph, Values
 from keras_transformer.layers.masks import mask_of
-from keras_transformer.layers.protocol import Decoding, NotCacheable
+from keras_transformer.layers.protocol import Decoding, NotCacheable, Span
 
 Step = Callable[[Tensor, Tensor, Any], tuple[Tensor, Any]]
 FullPass = Callable[[dict[str, Tensor]], Callable[[Tensor], Tensor]]  # source -> target -> logits
@@ -30,7 +30,8 @@ class CachedStep:
     ) -> None:
         encoded = graph.encode(source)
         started = [_start(call, encoded, decoding) for call in graph.target_calls]
-        self._graph, self._take_log = graph, take_log
+        self._graph, self._decoding, self._take_log = graph, decoding, take_log
+        self._span_at: Callable[[Tensor], Span | None] = lambda index: None
         self._steps = [step for step, _ in started]
         self.empty_cache = tuple(cache for _, cache in started)
         self.narrow, self.within = decoding._narrow, decoding._within
@@ -38,13 +39,49 @@ class CachedStep:
 
     def values(self, tokens: Tensor, index: Tensor, cache: Any) -> tuple[Values, Any]:
         """Every target-side tensor at position `index`."""
-        values = {id(self._graph.target): ops.cast(tokens[:, None], self._graph.target.dtype)}
-        pairs = zip(self._steps, cache, strict=True)
-        return values, tuple(step(values, index, own) for step, own in pairs)
+        return self._run(self._steps, tokens[:, None], index, cache, self._span_at(index))
+
+    def _run(
+        self, steps: list[_CallStep], target: Tensor, index: Tensor, cache: Any, span: Span | None
+    ) -> tuple[Values, Any]:
+        values = {id(self._graph.target): ops.cast(target, self._graph.target.dtype)}
+        with self._decoding._over(span):
+            new = tuple(step(values, index, own) for step, own in zip(steps, cache, strict=False))
+        return values, (*new, *cache[len(steps) :])
 
     def __call__(self, tokens: Tensor, index: Tensor, cache: Any) -> tuple[Tensor, Any]:
         values, cache = self.values(tokens, index, cache)
         return _as_rows(logits_in(values, self._graph, self._take_log)), cache
+
+    def read(self, tokens: Tensor, index: Tensor, cache: Any, scored: bool) -> tuple[Tensor, Any]:
+        """Runs `[batch, time]` tokens, from position `index` on, in one pass.
+
+        The cache has one row for each sentence. Only if `scored` are there logits, as
+        `[batch * time, vocab]`; otherwise the calls after the last cache are not run at all.
+        """
+        time = ops.shape(tokens)[1]
+        positions = index + ops.arange(time, dtype="int32")
+        offsets = self._decoding.slots(index + time - 1)[None] - positions[:, None]
+        needed = max((at + 1 for at, own in enumerate(cache) if tree.flatten(own)), default=0)
+        steps = self._steps if scored else self._steps[:needed]
+        values, cache = self._run(steps, tokens, index, cache, Span(positions, offsets, time))
+        return _as_rows(logits_in(values, self._graph, self._take_log)) if scored else None, cache
+
+    def leave_gaps(self, counts: Tensor, end: Tensor) -> None:
+        """Of the `end` slots that were read, later steps see only each sentence's first `counts`.
+
+        `index` goes on from `end` in all rows, and each row's position from its own count.
+        """
+        decoding = self._decoding
+        held = decoding._per_sentence(counts[:, None] + ops.zeros((1, decoding.width), "int32"))
+
+        def span_at(index: Tensor) -> Span:
+            counts, slots = ops.reshape(held()[0], (-1, 1)), decoding.slots(index)[None]
+            positions = counts + (index - end)
+            after_the_prompt = ops.where(slots < end, 1, slots - index)
+            return Span(positions, ops.where(slots < counts, slots - positions, after_the_prompt))
+
+        self._span_at = span_at
 
 
 class UncachedStep:
@@ -82,10 +119,20 @@ def _tile(tensor: Tensor, width: int) -> Tensor:
     return tensor if width == 1 else ops.repeat(tensor, width, axis=0)
 
 
+def can_read(graph: Graph) -> bool:
+    """Whether `CachedStep.read` applies. A user's `start_decoding` expects one position a step."""
+    operations = (call.operation for call in graph.target_calls)
+    return all(_has_our_step(x) for x in operations if hasattr(x, "start_decoding"))
+
+
+def _has_our_step(layer: keras.Layer) -> bool:
+    return layer.start_decoding.__module__.startswith("keras_transformer.")
+
+
 def _can_narrow(call: Call, encoded: Values) -> bool:
     """A user's layer may hold on to the whole batch's tensors, or to its size."""
     if hasattr(call.operation, "start_decoding"):
-        return call.operation.start_decoding.__module__.startswith("keras_transformer.")
+        return _has_our_step(call.operation)
     return not any(id(tensor) in encoded and _has_batch(tensor) for tensor in call.inputs)
 
 
@@ -100,14 +147,14 @@ def _start(call: Call, encoded: Values, decoding: Decoding) -> tuple[_CallStep, 
 
 def _start_replay(call: Call, encoded: Values, decoding: Decoding) -> _CallStep:
     """A call that treats each position alone needs no cache: it is run as it is."""
-    from_source = {
+    tiled = {
         id(tensor): _tile(encoded[id(tensor)], decoding.width if _has_batch(tensor) else 1)
         for tensor in call.inputs
         if id(tensor) in encoded
     }
 
     def step(values: Values, index: Tensor, cache: Any) -> Any:
-        values.update(from_source)
+        values.update(tiled if decoding._time is None else encoded)
         call.run(values)
         return cache
 

@@ -13,22 +13,23 @@ from keras import ops
 from keras_transformer.backend import kernels, loops
 from keras_transformer.backend.tensors import Tensor
 from keras_transformer.decoding.search.candidates import best_continuations
-from keras_transformer.decoding.search.loop import Outcome, run_to_the_end
 from keras_transformer.decoding.search.task import (
     IMPOSSIBLE,
     Finished,
+    Search,
     State,
     Step,
     Task,
     flat,
     is_possible,
+    pick_columns,
     take_rows,
     top_k,
 )
 
 
-def beam_search(step: Step, cache: Any, task: Task, time: Any) -> Outcome:
-    """The `n_best` highest-scoring outputs that the beam finds, padded to `time` tokens."""
+def beam_search(step: Step, cache: Any, task: Task) -> Search:
+    """Looks for the `n_best` highest-scoring outputs. `loop.py` repeats `advance` until done."""
     beam, proven = task.options.beam_size, task.options.stop_rule == "proven"
 
     def advance(state: State, task: Task) -> State:
@@ -45,14 +46,16 @@ def beam_search(step: Step, cache: Any, task: Task, time: Any) -> Outcome:
 
         # 3. Those that end, or reach the length cap, compete with the finished ones. The rules
         #    that count endings leave out the unlikely half, which would fill the places too soon.
-        stops, lengths, scores, truncated = task.endings(last, log_probs, index)
+        matched = task.matched(state, last, parents)  # How far into a stop string each is.
+        stops, lengths, scores, truncated = task.endings(last, matched, log_probs, index)
         counts = stops if proven else stops & (ops.arange(2 * beam, dtype="int32") < beam)
         new = Finished(tokens, lengths, ops.where(counts, scores, IMPOSSIBLE), truncated)
         finished = _best_of(state.finished, new, index)
 
         # 4. The best of the others are the next beam. Each takes over its parent's cache.
         log_probs, kept = top_k(ops.where(stops, IMPOSSIBLE, log_probs), beam)  # [batch, beam]
-        parents, last = flat(kernels.pick(parents, kept)), flat(kernels.pick(last, kept))
+        parents, last, matched = pick_columns((parents, last, matched), kept)
+        parents, last = flat(parents), flat(last)
         tokens = loops.append(kernels.take(state.tokens, parents), last[:, None], index, axis=1)
 
         # 5. A sentence goes on while its best live hypothesis could still take a place.
@@ -63,13 +66,13 @@ def beam_search(step: Step, cache: Any, task: Task, time: Any) -> Outcome:
             log_probs = ops.where(_gives_up(log_probs, worst, index, task), IMPOSSIBLE, log_probs)
         unfinished = flat(_best_reachable(log_probs, index + 1, task) > worst)
 
-        cache = take_rows(cache, parents)
-        return State(index + 1, last, tokens, cache, log_probs, finished, unfinished, state.steps)
+        live = last, tokens, take_rows(cache, parents), log_probs, matched
+        return State(index + 1, *live, finished, unfinished, state.steps)
 
     # One hypothesis starts alive: equal ones would fill the beam with copies of each other.
     alive = [0.0] + [IMPOSSIBLE] * (beam - 1)
     start = State.start(cache, task, alive, places=task.options.n_best if proven else beam)
-    return run_to_the_end(advance, start, step, task, time)
+    return Search(advance, start)
 
 
 def _best_of(old: Finished, new: Finished, index: Tensor) -> Finished:
@@ -78,7 +81,7 @@ def _best_of(old: Finished, new: Finished, index: Tensor) -> Finished:
     old = old._replace(tokens=loops.append(old.tokens, filler, index, axis=2))
     both = Finished(*(ops.concatenate(pair, axis=1) for pair in zip(old, new, strict=True)))
     _, best = top_k(both.scores, old.scores.shape[1])
-    return Finished(*(kernels.pick(part, best) for part in both))
+    return pick_columns(both, best)
 
 
 def _best_reachable(log_probs: Tensor, index: Tensor, task: Task) -> Tensor:

@@ -11,10 +11,11 @@ from keras_transformer.backend.tensors import Tensor
 from keras_transformer.decoding.search.constraints import (
     allowed_log_probs,
     ban_tables,
+    forced_token,
     history_rules,
     too_short,
 )
-from keras_transformer.decoding.search.task import IMPOSSIBLE, State, Task, flat_index, top_k
+from keras_transformer.decoding.search.task import IMPOSSIBLE, State, Task, flat, flat_index, top_k
 
 BLOCK = 64
 
@@ -28,7 +29,7 @@ def best_continuations(
     """
     so_far, index = state.log_probs, state.position
     width, vocab = so_far.shape[1], logits.shape[1]
-    if task.forced is not None or history_rules(task):
+    if history_rules(task):
         allowed = ops.reshape(allowed_log_probs(logits, state, task), (-1, vocab))
         cells = _Blocks(allowed, width)
         return cells.best(*cells.highest(so_far, count), count)
@@ -42,7 +43,26 @@ def best_continuations(
         kernels.take(ops.convert_to_tensor(table), chosen % cells.per_row)
         for table in (always, early)
     )
-    return cells.best(scores + always + early * too_short(index, task)[:, :, None], chosen, count)
+    best = cells.best(scores + always + early * too_short(index, task)[:, :, None], chosen, count)
+    return best if task.forced is None else _unless_forced(best, logits, log_sum, state, task)
+
+
+def _unless_forced(
+    best: tuple[Tensor, Tensor, Tensor], logits: Tensor, log_sum: Tensor, state: State, task: Task
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Forced tokens come before any choice, so they continue the first hypothesis alone."""
+    width, (log_probs, parents, tokens) = state.log_probs.shape[1], best
+    token = forced_token(state.position, task)  # [batch, 1]
+    first = flat_index(ops.zeros_like(token), width)
+    own = kernels.take(flat(logits), first * logits.shape[1] + ops.maximum(token, 0))
+    own = ops.where(task.length_at(state.position) > 0, own - kernels.take(log_sum, first), 0.0)
+    others = [[0, 0], [0, log_probs.shape[1] - 1]]
+    forced = ops.pad(state.log_probs[:, :1] + own, others, constant_values=IMPOSSIBLE)
+    return (
+        ops.where(token < 0, log_probs, ops.maximum(forced, IMPOSSIBLE)),
+        ops.where(token < 0, parents, first),
+        ops.where(token < 0, tokens, token),
+    )
 
 
 class _Blocks:

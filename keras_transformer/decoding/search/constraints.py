@@ -13,7 +13,8 @@ from keras_transformer.backend.tensors import Tensor
 from keras_transformer.decoding.search.task import IMPOSSIBLE, State, Task, flat, flat_index
 
 # From log-probabilities [batch * width, vocab] to lower ones. Of `state.tokens`, only the first
-# `state.position` columns are filled. At position 0, `state.last` is the start token.
+# `state.position` columns are filled, and a row that opened with fewer tokens than others begins
+# with -1s. At position 0, `state.last` is the start token.
 Rule = Callable[[Tensor, State, Task], Tensor]
 
 
@@ -69,21 +70,26 @@ def _repeats(state: State, size: int, vocab: int) -> Tensor:
     rows, time = ops.shape(history)
     positions = ops.arange(time, dtype="int32")
     shifted = ops.pad(history, [[0, 0], [size, 0]], constant_values=-1)
-    matches = ops.broadcast_to(positions[None] < index, (rows, time))
+    matches = ops.logical_and(positions[None] < index, history >= 0)
     for back in range(1, size):
         then = ops.take(shifted, positions + size - back, axis=1)
         now = ops.take(shifted, ops.reshape(index + size - back, (1,)), axis=1)
         matches = ops.logical_and(matches, ops.equal(then, now))
-    cells = flat(flat_index(history, vocab))
+    cells = flat(flat_index(ops.maximum(history, 0), vocab))
     counts = ops.segment_sum(flat(ops.cast(matches, "float32")), cells, rows * vocab)
     return ops.reshape(counts, (-1, vocab)) > 0
 
 
-def _force(allowed: Tensor, model: Tensor, index: Tensor, task: Task) -> Tensor:
-    """A forced token overrides every ban. It keeps the model's score, unless it is a prompt's."""
+def forced_token(index: Tensor, task: Task) -> Tensor:
+    """`[batch, 1]`: the token that must come next, or -1."""
     forced = ops.pad(task.forced, [[0, 0], [0, 1]], constant_values=-1)
     column = ops.minimum(index, ops.shape(forced)[1] - 1)
-    token = ops.take(forced, ops.reshape(column, (1,)), axis=1)[:, :, None]
+    return ops.take(forced, ops.reshape(column, (1,)), axis=1)
+
+
+def _force(allowed: Tensor, model: Tensor, index: Tensor, task: Task) -> Tensor:
+    """A forced token overrides every ban. It keeps the model's score, unless it is a prompt's."""
+    token = forced_token(index, task)[:, :, None]
     score = ops.where(task.length_at(index)[:, :, None] > 0, model, 0.0)
     is_token = ops.equal(ops.arange(model.shape[-1], dtype="int32"), token)
     return ops.where(token < 0, allowed, ops.where(is_token, score, IMPOSSIBLE))

@@ -38,16 +38,18 @@ def run_to_the_end(advance: Advance, state: State, step: Any, task: Task, time: 
         state = _in_two_stages(advance, state, step, task)
     else:
         finished, steps = _shrinking(advance, state, step, task)
-        return Outcome(_tidy(finished, task, time), steps)
-    return Outcome(_tidy(state.finished, task, time), state.steps)
+        return Outcome(tidy(finished, task, time), steps)
+    return Outcome(tidy(state.finished, task, time), state.steps)
 
 
 def _while(goes_on: Callable[[State], Tensor], advance: Advance, state: State, task: Task) -> State:
-    def counted(state: State) -> State:
-        steps = state.steps + ops.cast(state.unfinished, "int32")
-        return advance(state, task)._replace(steps=steps)
+    return loops.while_loop(goes_on, lambda state: counted(advance, state, task), state)
 
-    return loops.while_loop(goes_on, counted, state)
+
+def counted(advance: Advance, state: State, task: Task) -> State:
+    """One step, added to the count of each sentence that needed it."""
+    steps = state.steps + ops.cast(state.unfinished, "int32")
+    return advance(state, task)._replace(steps=steps)
 
 
 def _shrinking(advance: Advance, state: State, step: Any, task: Task) -> tuple[Finished, Tensor]:
@@ -93,7 +95,7 @@ def _in_two_stages(advance: Advance, state: State, step: Any, task: Task) -> Sta
     return _while(lambda s: ops.any(s.unfinished), advance, state._replace(cache=whole), task)
 
 
-def _tidy(finished: Finished, task: Task, time: Any) -> Hypotheses:
+def tidy(finished: Finished, task: Task, time: Any) -> Hypotheses:
     """The best first, without their prompts, and padded from their ends on."""
     n_best = task.options.n_best
     _, order = top_k(finished.scores, n_best)

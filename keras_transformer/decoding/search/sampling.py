@@ -8,10 +8,10 @@ from keras_transformer.backend import kernels, loops
 from keras_transformer.backend.tensors import Tensor
 from keras_transformer.decoding.search.candidates import best_continuations
 from keras_transformer.decoding.search.constraints import allowed_log_probs
-from keras_transformer.decoding.search.loop import Outcome, run_to_the_end
 from keras_transformer.decoding.search.task import (
     IMPOSSIBLE,
     Finished,
+    Search,
     State,
     Step,
     Task,
@@ -21,7 +21,7 @@ from keras_transformer.decoding.search.task import (
 )
 
 
-def follow_paths(step: Step, cache: Any, task: Task, time: Any) -> Outcome:
+def follow_paths(step: Step, cache: Any, task: Task) -> Search:
     """`n_best` samples for each sentence or, if the options do not sample, the greedy output."""
     width = task.options.n_best
 
@@ -35,7 +35,8 @@ def follow_paths(step: Step, cache: Any, task: Task, time: Any) -> Outcome:
         tokens = loops.append(state.tokens, flat(last)[:, None], index, axis=1)
 
         # A path has its own place among the finished, which it fills once.
-        stops, *ending = task.endings(last, log_probs, index)
+        matched = task.matched(state, last)
+        stops, *ending = task.endings(last, matched, log_probs, index)
         fills = stops & is_possible(state.log_probs)
         pairs = zip(ending, state.finished[1:], strict=True)
         finished = Finished(
@@ -44,10 +45,10 @@ def follow_paths(step: Step, cache: Any, task: Task, time: Any) -> Outcome:
         )
         log_probs = ops.where(stops, IMPOSSIBLE, log_probs)
         unfinished = ops.any(is_possible(log_probs), axis=1)
-        last = flat(last)
-        return State(index + 1, last, tokens, cache, log_probs, finished, unfinished, state.steps)
+        live = flat(last), tokens, cache, log_probs, matched
+        return State(index + 1, *live, finished, unfinished, state.steps)
 
-    return run_to_the_end(advance, State.start(cache, task, [0.0] * width, width), step, task, time)
+    return Search(advance, State.start(cache, task, [0.0] * width, width))
 
 
 def _draw(logits: Tensor, state: State, task: Task) -> tuple[Tensor, Tensor]:
@@ -62,7 +63,8 @@ def _draw(logits: Tensor, state: State, task: Task) -> tuple[Tensor, Tensor]:
 
     # Invert the cumulative distribution at a uniform number.
     paths = _mix(task.seed[:, None]) + ops.arange(width, dtype="int32")[None]
-    bits = ops.bitwise_and(_mix(_mix(paths) + state.position), 2**24 - 1)
+    position = state.position if task.gap is None else state.position - task.gap[:, None]
+    bits = ops.bitwise_and(_mix(_mix(paths) + position), 2**24 - 1)
     uniform, cumulative = ops.cast(bits, "float32")[:, :, None] / 2**24, ops.cumsum(probs, axis=2)
     passed = ops.logical_and(cumulative <= uniform * cumulative[:, :, -1:], probs > 0)
     rank, kept = (ops.sum(ops.cast(x, "int32"), axis=2) for x in (passed, probs > 0))

@@ -9,6 +9,7 @@ from keras import ops, tree
 from keras_transformer.backend import kernels, loops
 from keras_transformer.backend.tensors import Tensor
 from keras_transformer.decoding.options import DecodingOptions
+from keras_transformer.decoding.search.stops import StopFinder
 
 # The score of what cannot be. It is finite, so that no arithmetic on it gives NaN.
 IMPOSSIBLE = -1e9
@@ -42,6 +43,8 @@ class Task:
     start_id: int
     end_id: int
     capacity: Any  # The most steps that any sentence can take.
+    only_prompts: bool = False  # Whether every forced token belongs to a prompt.
+    stops: StopFinder | None = None
 
     _: dataclasses.KW_ONLY
     max_length: Tensor
@@ -53,8 +56,11 @@ class Task:
     temperature: Tensor = None
     top_p: Tensor = None
     seed: Tensor = None
+    start: Tensor = None  # What each sentence has in place of `start_id`.
     forced: Tensor = None  # [batch, time]: tokens that open the output, padded with -1
     prompt_length: Tensor = None  # How many of those are given, and so neither scored nor counted.
+    read_length: Tensor = None  # How many of those may be read before the search: `opening.py`.
+    gap: Tensor = None  # By how much reading has put the index ahead of the sentence's position.
 
     @property
     def batch_size(self) -> Any:
@@ -65,6 +71,12 @@ class Task:
         rows = {f.name: getattr(self, f.name) for f in dataclasses.fields(self) if f.kw_only}
         taken = {name: kernels.take(x, sentences) for name, x in rows.items() if x is not None}
         return dataclasses.replace(self, **taken)
+
+    @property
+    def first_inputs(self) -> Tensor:
+        """`[batch]`: the token at position 0."""
+        usual = ops.full((self.batch_size,), self.start_id, "int32")
+        return usual if self.start is None else self.start
 
     def length_at(self, index: Tensor) -> Tensor:
         """`[batch, 1]`: each output's length with position `index` filled; below 1 in a prompt."""
@@ -78,12 +90,23 @@ class Task:
         scores = log_probs / ops.power(base, self.length_penalty[:, None])
         return ops.where(is_possible(log_probs), scores, IMPOSSIBLE)
 
-    def endings(self, last: Tensor, log_probs: Tensor, index: Tensor) -> tuple[Tensor, ...]:
+    def matched(self, state: "State", last: Tensor, parents: Tensor = None) -> Any:
+        """`State.matched` once `[batch, n]` tokens follow these rows, or else each its own."""
+        if self.stops is None:
+            return ()
+        before = state.matched if parents is None else kernels.take(flat(state.matched), parents)
+        return ops.where(self.length_at(state.position) > 0, self.stops.after(before, last), before)
+
+    def endings(
+        self, last: Tensor, matched: Any, log_probs: Tensor, index: Tensor
+    ) -> tuple[Tensor, ...]:
         """For `[batch, n]` hypotheses that put `last` at `index`: which stop there, and for all
         of them the lengths, scores and `truncated` that a `Finished` holds.
         """
         lengths = ops.zeros_like(last) + self.length_at(index)
         ends = ops.logical_and(ops.equal(last, self.end_id), lengths > 0)
+        if self.stops is not None:
+            ends = ops.logical_or(ends, self.stops.found(matched))
         stops = ops.logical_or(ends, lengths >= self.stop_length[:, None])
         return stops, lengths, self.normalize(log_probs, lengths), ops.logical_not(ends)
 
@@ -105,6 +128,7 @@ class State(NamedTuple):
     tokens: Tensor  # [batch * width, time]
     cache: Any  # the step's own, each [batch * width, ...]
     log_probs: Tensor  # [batch, width], summed; IMPOSSIBLE for a hypothesis that is not alive
+    matched: Any  # [batch, width]: the states of `Task.stops`; () without any
     finished: Finished
     unfinished: Tensor  # [batch]: whether the sentence needs another step
     steps: Tensor  # [batch]: how many it has needed
@@ -114,10 +138,11 @@ class State(NamedTuple):
         batch, width = task.batch_size, len(log_probs)
         return cls(
             position=ops.zeros((), "int32"),
-            last=ops.full((batch * width,), task.start_id, "int32"),
+            last=flat(task.first_inputs[:, None] + ops.zeros((1, width), "int32")),
             tokens=loops.empty_history([batch * width, None], task.capacity, "int32"),
             cache=cache,
             log_probs=ops.zeros((batch, 1), "float32") + ops.array([log_probs], "float32"),
+            matched=() if task.stops is None else ops.zeros((batch, width), "int32"),
             finished=Finished(
                 tokens=loops.empty_history([batch, places, None], task.capacity, "int32"),
                 lengths=ops.zeros((batch, places), "int32"),
@@ -133,8 +158,15 @@ class State(NamedTuple):
         width = self.log_probs.shape[1]
         rows = flat(sentences[:, None] * width + ops.arange(width, dtype="int32"))
         by_hypothesis = take_rows((self.last, self.tokens, self.cache), rows)
-        by_sentence = self.log_probs, self.finished, self.unfinished, self.steps
+        by_sentence = self.log_probs, self.matched, self.finished, self.unfinished, self.steps
         return State(self.position, *by_hypothesis, *take_rows(by_sentence, sentences))
+
+
+class Search(NamedTuple):
+    """An algorithm, ready to run."""
+
+    advance: Callable[[State, Task], State]
+    start: State
 
 
 def is_possible(log_probs: Tensor) -> Tensor:
@@ -152,6 +184,10 @@ def flat_index(columns: Tensor, width: Any) -> Tensor:
 
 def take_rows(nest: Any, rows: Tensor) -> Any:
     return tree.map_structure(lambda tensor: kernels.take(tensor, rows), nest)
+
+
+def pick_columns(nest: Any, columns: Tensor) -> Any:
+    return tree.map_structure(lambda tensor: kernels.pick(tensor, columns), nest)
 
 
 def top_k(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:

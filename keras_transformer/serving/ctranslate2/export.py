@@ -10,6 +10,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from keras_transformer.decoding.options import spelled_out
 from keras_transformer.errors import check_choice, import_extra
 from keras_transformer.model.seq2seq import Seq2Seq
 from keras_transformer.paths import local_path
@@ -44,6 +45,7 @@ def export_ctranslate2(
     check_choice("quantization", quantization, (None, *QUANTIZATIONS))
     import_extra("ctranslate2", "ctranslate2", "This export")
     model = model if isinstance(model, Seq2Seq) else Seq2Seq.from_model(model)
+    other_engines.refuse_stop("CTranslate2", model.decoding)
     layout = read_layout(model)
     check_options(layout)
     folder = local_path(path)
@@ -75,7 +77,7 @@ def _write(model: Seq2Seq, layout: Layout, quantization: str | None, folder: Pat
 
 def _options(model: Seq2Seq, tokens: list[str]) -> dict[str, Any]:
     """The model's search settings that `translate_batch` has too, under its names."""
-    decoding = model.decoding
+    decoding = spelled_out(model.decoding)
     unused = range(getattr(model.tokenizer, "vocab_size", len(tokens)), len(tokens))
     banned = sorted({model.pad_id, *decoding.banned_tokens, *unused})
     cap = {"max_decoding_length": decoding.max_length} if decoding.max_length else {}

@@ -25,6 +25,8 @@ def compiled_lengths(replay: Replay) -> np.ndarray:
 def compiled_search(engine: Engine, job: Job, options: DecodingOptions) -> Outcome:
     """What `engine.search` gives."""
     lengths = compiled_lengths(engine.replay)
+    # The compiled loop begins on an empty cache, so it takes a tokenizer's opening step by step.
+    job = job._replace(rows={name: x for name, x in job.rows.items() if name != "read_length"})
     # The length cap of a source that fills its bucket.
     capacities = task_rows(engine.replay, options, lengths, None, 0 * lengths)["max_length"]
     source, pad_id = job.source["source"], engine.replay.source.pad_value

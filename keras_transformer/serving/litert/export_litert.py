@@ -12,7 +12,7 @@ import numpy as np
 
 from keras_transformer.backend.tensors import nested_layers, require_tensorflow
 from keras_transformer.decoding.engine import LENGTH_ALLOWANCE
-from keras_transformer.decoding.options import DecodingOptions
+from keras_transformer.decoding.options import GREEDY, DecodingOptions
 from keras_transformer.decoding.replay.inputs import Arrays, SourceInputs
 from keras_transformer.decoding.replay.replay import Replay
 from keras_transformer.errors import ExportError, InputError, cause, check_choice, import_extra
@@ -99,6 +99,9 @@ class _Sizes:
     def of(cls, model: Seq2Seq, changes: dict[str, Any]) -> "_Sizes":
         usual = min(_SOURCE_LENGTH, model.decoding.max_source_length)
         options = model.translator.options({"max_source_length": usual, **changes})
+        other_engines.refuse_stop("LiteRT", options)
+        if changes.get("temperature") == 0:  # That is a beam of 1, which the client can search.
+            changes = changes | GREEDY
         if options.samples or any(changes.get(name) is not None for name in _NOT_CARRIED):
             raise InputError(
                 f"A LiteRT export is searched for one best output. Unset {', '.join(_NOT_CARRIED)}."
