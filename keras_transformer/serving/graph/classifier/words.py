@@ -59,7 +59,10 @@ class WordFinder:
             return _padded(spans.with_values(values), most)
 
         return Words(
-            *map(dense, (words, end - tf.strings.length(words, "UTF8_CHAR"), end, token)),
+            words=dense(words),
+            start=dense(end - tf.strings.length(words, "UTF8_CHAR")),
+            end=dense(end),
+            token=dense(token),
             length=tf.reduce_sum(dense(tf.ones_like(end)), axis=1),
             too_many=every_span.row_lengths() > most,
             unaligned=_differ(spans.with_values(found).merge_dims(1, 2), ids, room),
