@@ -49,9 +49,9 @@ def in_the_graph(tokenizer, rows):
 
 
 def test_a_very_long_word_is_merged_in_parts():
-    tokenizer, word = ours("gpt2"), "x" * 4094 + "Zwölf"
+    tokenizer, word = ours("gpt2"), "x" * 1022 + "Zwölf"
     (ids,) = tokenizer.encode([word])
-    parts = [oracle("gpt2").encode(part).ids for part in (word[:4096], word[4096:])]
+    parts = [oracle("gpt2").encode(part).ids for part in (word[:1024], word[1024:])]
     assert ids == parts[0] + parts[1] and tokenizer.decode([ids]) == [word]
 
 

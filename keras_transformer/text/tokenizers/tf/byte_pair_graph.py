@@ -10,7 +10,7 @@ from keras_transformer.text.tokenizers.tf.calling import TEXTS, keep
 from keras_transformer.text.tokenizers.tf.merging import Merges, merged
 from keras_transformer.text.tokenizers.tokenizer_json import BytePairs
 
-LONGEST_WORD = 4096  # In bytes. A longer one is merged in parts.
+LONGEST_WORD = 1024  # In bytes. A longer one is merged in parts.
 
 _CUT = b"\xff"  # No UTF-8 holds this byte, and no pattern matches across it.
 _NO_RANK = 2**31 - 1
