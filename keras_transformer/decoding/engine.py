@@ -68,7 +68,7 @@ def task_rows(
     xp = library_of(seeds)
     zeros = xp.zeros_like(seeds, "int32")
     rows = {"min_length": zeros + int(options.min_length)}
-    if forced is not None and replay.decoder_only and not replay.adds_start:
+    if forced is not None and not replay.adds_start:
         rows["start"] = forced.padded(replay.ids.start_id, 1)[:, 0]
         forced = forced.without_first(xp.minimum(forced.lengths, 1))
     given = zeros if forced is None else forced.lengths
@@ -197,11 +197,19 @@ class Engine:
         def score_piece(piece: Job) -> Tensor:
             labels = piece.rows["labels"]
             labels = labels[:, : ops.max(extents(labels, pad_id))] if trims else labels
-            losses = cross_entropy(labels, self.replay.logits(piece.source, labels))
-            found = ops.where(ops.equal(labels, pad_id), 0.0, -losses)
+            found = ops.where(ops.equal(labels, pad_id), 0.0, -self._losses(piece.source, labels))
             return ops.pad(found, [[0, 0], [0, time - ops.shape(found)[1]]])
 
         return self._in_pieces(score_piece, job, extents(job.rows["labels"], pad_id), width=1)
+
+    def _losses(self, source: dict[str, Tensor], labels: Tensor) -> Tensor:
+        """Where no start token comes first, a text's own first token is given, and costs 0."""
+        replay = self.replay
+        if replay.adds_start:
+            return cross_entropy(labels, replay.logits(source, labels))
+        rest = ops.pad(labels[:, 1:], [[0, 0], [0, 1]], constant_values=replay.ids.pad_id)
+        losses = cross_entropy(rest, replay.next_logits(source, labels))
+        return ops.pad(losses[:, :-1], [[0, 0], [1, 0]])
 
     @property
     def trims_sources(self) -> bool:

@@ -206,7 +206,7 @@ class Seq2Seq(TokenFit, keras.Model):
 
         Args:
             source: Padded ids or features, a list of rows of any lengths, or a dict by input name.
-                For a decoder-only model these are the prompts, which follow the start token and
+                For a decoder-only model these are the prompts, which follow any start token and
                 are neither returned, scored nor counted in any length.
             prefix: Ids that each row's output must begin with, padded or as a list of rows.
             **options: See `DecodingOptions`: `beam_size`, `n_best`, `max_length`,

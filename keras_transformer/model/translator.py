@@ -43,7 +43,7 @@ class Translator:
 
     def __init__(self, assets: TextAssets, replay: Replay) -> None:
         self.assets, self.replay, self.engine = assets, replay, Engine(replay, assets.tokenizer)
-        replay.adds_start = getattr(assets.tokenizer, "adds_start", True)
+        replay.adds_start = getattr(assets.tokenizer, "adds_start", True) or not replay.decoder_only
         self._runner = Runner(self.engine)
 
     @property
@@ -240,12 +240,12 @@ class Translator:
             raise InputError("A decoder-only model takes no `prefix`: extend the prompt.")
 
     def _forced(self, prefix: Any) -> Ids:
-        """Each row's tokens from column 0 on, without padding or a prompt's start token."""
+        """Each row's tokens from column 0 on, without padding or a start token that search adds."""
         ids, is_prompt = self.replay.ids, self.replay.decoder_only
         given = self._target_ids("prompt" if is_prompt else "prefix", prefix, room=1)
         real_first = np.argsort(given == ids.pad_id, axis=1, kind="stable")
         forced = Ids.unpadded(np.take_along_axis(given, real_first, axis=1), ids.pad_id)
-        starts = (forced.padded(-1)[:, 0] == ids.start_id) & is_prompt
+        starts = (forced.padded(-1)[:, 0] == ids.start_id) & is_prompt & self.replay.adds_start
         return forced.without_first(starts.astype("int32"))
 
     def _target_ids(self, name: str, rows: Any, room: int) -> np.ndarray:

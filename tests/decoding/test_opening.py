@@ -143,6 +143,15 @@ def test_generate_reads_in_one_pass_with_or_without_a_start_token(passes):
     continuations_follow_the_full_pass(model, start=())
 
 
+@pytest.mark.parametrize("one_pass", [True, False])
+def test_a_token_in_place_of_the_start_counts_as_written(rotary, one_pass, monkeypatch):
+    monkeypatch.setattr(rotary.replay, "adds_start", False)
+    rest = {"banned_tokens": set(range(VOCAB)) - {5, 6, 7, 8}, "no_repeat_ngram_size": 1}
+    prompts = [[5, 6, 7], [7], [8, 5]]
+    found, _ = searched(rotary, prompts, one_pass, n_best=4, max_length=1, **rest)
+    assert [set(row.ravel()) - {0} for row in found.tokens] == [{8}, {5, 6, 8}, {6, 7}]
+
+
 def test_only_a_prefix_that_is_given_is_read(translator, passes, monkeypatch):
     model = kt.Seq2Seq(translator.input, translator.output)  # With no search traced yet.
     monkeypatch.setattr(model.tokenizer, "target_start", (model.start_id,))

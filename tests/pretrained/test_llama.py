@@ -9,7 +9,7 @@ from safetensors.numpy import save_file
 
 import keras_transformer as kt
 from keras_transformer.cli.main import main
-from tests import support
+from tests import reference, support
 from tests.pretrained.checkpoints import write_json
 
 pytest.importorskip("tokenizers")
@@ -68,6 +68,25 @@ def test_a_prompt_is_read_with_no_start_token_and_with_all_of_its_own(model):
     expected = [row[end : end + 3].tolist() for row, end in zip(ids, ends, strict=True)]
     assert model.translate(PROMPTS, max_length=3) == oracle.decode_batch(expected)
     assert model.generate(prompts[:3], max_length=3).tokens[:, 0].tolist() == expected[:3]
+    assert "".join(model.stream(PROMPTS[0], max_length=3)) == oracle.decode(expected[0])
+
+
+def test_generate_keeps_a_start_token_that_opens_a_prompt(model):
+    prompt = [model.start_id, 50, 60]
+    found = model.generate([prompt], max_length=1, length_penalty=0)
+    logits = support.numpy(model({"target": np.array([prompt])}))
+    loss = reference.cross_entropy(found.tokens[:, 0], logits[:, -1:])
+    support.assert_close(found.scores, -loss)
+
+
+def test_score_takes_the_first_token_as_given(model):
+    texts = [*PROMPTS[:3], ""]
+    per_token, _ = model.score(None, texts)
+    for found, text in zip(per_token, texts, strict=True):
+        ids = np.array([[*byte_pairs.oracle("smol").encode(text).ids, model.end_id]])
+        logits = support.numpy(model({"target": ids}))
+        losses = reference.cross_entropy(ids[:, 1:], logits[:, :-1])[0]
+        support.assert_close(found, np.pad(-losses, (1, len(found) - ids.size)))
 
 
 def test_a_byte_that_the_vocabulary_lacks_is_reported(model):
@@ -140,8 +159,10 @@ def test_a_token_that_only_the_tokenizers_config_adds_is_refused(tmp_path):
 @pytest.mark.slow
 @pytest.mark.tensorflow
 def test_its_export_answers_as_the_model_does(model, tmp_path):
-    exported = kt.ExportedModel(kt.export(model, tmp_path, signatures=[], max_length=3))
+    exported = kt.ExportedModel(kt.export(model, tmp_path, signatures=["score"], max_length=3))
     assert exported.translate(PROMPTS) == model.translate(PROMPTS, max_length=3)
+    scored = exported("score", target=["a", " a"])["score"]
+    support.assert_close(scored, model.score(None, ["a", " a"]).per_sentence)
     assert exported(text=["a\x04b", "", " "])["status"].tolist() == [kt.Status.UNKNOWN_TEXT, 0, 0]
 
 

@@ -237,6 +237,10 @@ class Replay:
     def logits(self, source: dict[str, Tensor], labels: Tensor) -> Tensor:
         """`[batch, time, vocab]`: the logits for each of `labels`, given those before it."""
         target = ops.pad(labels, [[0, 0], [1, 0]], constant_values=self.ids.start_id)[:, :-1]
+        return self.next_logits(source, target)
+
+    def next_logits(self, source: dict[str, Tensor], target: Tensor) -> Tensor:
+        """`[batch, time, vocab]`: the logits for the token after each of `target`."""
         _ = self.verdict  # The trial settles which graph is run, and how short a source may be.
         return self._full_pass(source)(target)
 

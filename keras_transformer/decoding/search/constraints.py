@@ -56,17 +56,28 @@ def too_short(index: Tensor, task: Task) -> Tensor:
 
 def _repetition_penalty(log_probs: Tensor, state: State, task: Task) -> Tensor:
     penalty = ops.repeat(task.repetition_penalty, state.log_probs.shape[1])[:, None]
-    return ops.where(_repeats(state, 1, log_probs.shape[-1]), log_probs * penalty, log_probs)
+    return ops.where(_repeats(state, task, 1, log_probs.shape[-1]), log_probs * penalty, log_probs)
 
 
 def _no_repeated_ngram(log_probs: Tensor, state: State, task: Task) -> Tensor:
-    repeats = _repeats(state, task.options.no_repeat_ngram_size or 0, log_probs.shape[-1])
+    repeats = _repeats(state, task, task.options.no_repeat_ngram_size or 0, log_probs.shape[-1])
     return ops.where(repeats, IMPOSSIBLE, log_probs)
 
 
-def _repeats(state: State, size: int, vocab: int) -> Tensor:
+def _history(state: State, task: Task) -> tuple[Tensor, Tensor]:
+    """`state.tokens` and `state.position`, with a prompt's token that stood in for the start."""
+    if task.start is None:
+        return state.tokens, state.position
+    gap = ops.zeros_like(task.start) if task.gap is None else task.gap
+    start, gap = (ops.repeat(x, state.log_probs.shape[1])[:, None] for x in (task.start, gap))
+    history = ops.pad(state.tokens, [[0, 0], [1, 0]], constant_values=-1)
+    columns = ops.arange(ops.shape(history)[1], dtype="int32")[None]
+    return ops.where(ops.equal(columns, gap), start, history), state.position + 1
+
+
+def _repeats(state: State, task: Task, size: int, vocab: int) -> Tensor:
     """`[rows, vocab]`: the tokens that would complete a run of `size` that has occurred before."""
-    history, index = state.tokens, state.position
+    history, index = _history(state, task)
     rows, time = ops.shape(history)
     positions = ops.arange(time, dtype="int32")
     shifted = ops.pad(history, [[0, 0], [size, 0]], constant_values=-1)
