@@ -25,6 +25,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--count", type=harness.positive, default=4, help="prompts")
     parser.add_argument("--tokens", type=harness.positive, default=32, help="the most to write")
     parser.add_argument("--int8", action="store_true", help="also our and CTranslate2's int8")
+    parser.add_argument("--agreement", action="store_true", help="compare texts, and time nothing")
     harness.add_common_arguments(parser, budget=15)
     return parser.parse_args()
 
@@ -66,9 +67,14 @@ def entries(arguments: argparse.Namespace, work: Path) -> dict[str, tuple[Any, .
 
 def race(workers: list[Worker], prompts: list[str], arguments: argparse.Namespace) -> None:
     texts = {worker: worker.first_call("write", prompts) for worker in workers}
-    calls = dict.fromkeys(workers, ("write", prompts))
-    seconds, reference = harness.take_turns(calls, arguments.rounds, arguments.seconds), workers[0]
+    reference = workers[0]
     same = {worker: sum(map(str.__eq__, texts[worker], texts[reference])) for worker in workers}
+    if arguments.agreement:
+        rows = [{"": worker.name, "Same text": str(same[worker])} for worker in workers]
+        harness.print_table(f"Of {len(prompts)} prompts", rows)
+        return
+    calls = dict.fromkeys(workers, ("write", prompts))
+    seconds = harness.take_turns(calls, arguments.rounds, arguments.seconds)
     rows = [
         {
             "": worker.name,
