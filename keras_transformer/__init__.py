@@ -24,6 +24,7 @@ from keras_transformer.layers.blocks import DecoderBlock, EncoderBlock
 from keras_transformer.layers.conversion import convert_layer
 from keras_transformer.layers.embedding import PositionalEmbedding, TokenEmbedding
 from keras_transformer.layers.feed_forward import FeedForward
+from keras_transformer.layers.log_mel import LogMel
 from keras_transformer.layers.lora import LoRA
 from keras_transformer.layers.positions import (
     AlibiBias,
@@ -41,6 +42,7 @@ from keras_transformer.model.presets import (
 )
 from keras_transformer.model.saving import load_model
 from keras_transformer.model.seq2seq import Seq2Seq
+from keras_transformer.model.speech import make_speech_dataset, read_wav
 from keras_transformer.pretrained.importing import import_pretrained
 from keras_transformer.pretrained.logit_bias import LogitBias
 from keras_transformer.serving.ctranslate2.export import export_ctranslate2
@@ -85,6 +87,7 @@ __all__ = [
     "InputError",
     "KerasNLPTokenizer",
     "LoRA",
+    "LogMel",
     "LogitBias",
     "MarianTokenizer",
     "MultiHeadAttention",
@@ -121,9 +124,11 @@ __all__ = [
     "import_pretrained",
     "load_model",
     "make_dataset",
+    "make_speech_dataset",
     "read_config",
     "read_pairs",
     "read_text",
+    "read_wav",
     "train",
     "verify_export",
 ]

@@ -5,7 +5,14 @@ import json
 from pathlib import Path
 from typing import Any
 
-from keras_transformer.cli.arguments import add_model, add_options, decoding_options, flag, given
+from keras_transformer.cli.arguments import (
+    add_model,
+    add_options,
+    add_speech,
+    decoding_options,
+    flag,
+    given,
+)
 from keras_transformer.cli.classifiers import FLAGS, add_classifier, open_classifier
 from keras_transformer.cli.startup import library
 from keras_transformer.cli.translators import open_model
@@ -53,6 +60,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a row may ask for X times the work of ordinary text of its size (default: 30)",
     )
     add_classifier(parser)
+    add_speech(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -2,6 +2,7 @@
 
 import argparse
 
+from keras_transformer.cli.arguments import SPEECH, add_speech, given
 from keras_transformer.cli.startup import library
 from keras_transformer.errors import InputError
 from keras_transformer.paths import local_path
@@ -13,13 +14,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--prefix", metavar="TEXT", help="a T5 task or a Marian >>tag<<, put before every source"
     )
+    add_speech(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
     out = local_path(arguments.out)
     if out.suffix != ".keras" or out.is_dir():
         raise InputError(f"--out must name a `.keras` file. Received: {out}")
-    model = library().import_pretrained(arguments.checkpoint, prefix=arguments.prefix)
+    options = given(arguments, ["prefix", *SPEECH])
+    model = library().import_pretrained(arguments.checkpoint, **options)
     from keras_transformer.model.saving import save_through_disk
 
     out.parent.mkdir(parents=True, exist_ok=True)

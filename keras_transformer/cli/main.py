@@ -10,13 +10,23 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
 from keras_transformer._version import __version__
-from keras_transformer.cli import attention, evaluate, export, import_, train, translate, verify
+from keras_transformer.cli import (
+    attention,
+    evaluate,
+    export,
+    import_,
+    train,
+    transcribe,
+    translate,
+    verify,
+)
 from keras_transformer.cli.startup import tuned_and_quiet
 from keras_transformer.errors import ExportError, InputError, TrainingError
 
 _COMMANDS = {
     "train": train,
     "translate": translate,
+    "transcribe": transcribe,
     "evaluate": evaluate,
     "export": export,
     "verify": verify,

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from keras_transformer.model.seq2seq import Seq2Seq
 
 
-Replies = Callable[[Sequence[str], int], list[Reply]]  # It is told how many lines came before.
+Replies = Callable[[Sequence[Any], int], list[Reply]]  # It is told how many lines came before.
 Show = Callable[[Iterable[str]], None]  # Prints the pieces of one line.
 _SAMPLING = ("temperature", "top_k", "top_p")
 _EXPLAINS_A_SHORT_OUTPUT = (Status.SOURCE_CUT, Status.OVER_BUDGET)
@@ -31,9 +31,20 @@ def open_model(name: str, needs_text: bool = True) -> "Seq2Seq":
             f"There is no model at {path}. Give a `.keras` file, a run folder or an export."
         )
     model = library().load_model(path)
+    if needs_text and model.replay.source.front_end is not None:
+        raise InputError(f"{path} reads audio, not text: use `transcribe`.")
     if needs_text and (model.tokenizer is None or model.source_tokenizer is None):
         raise InputError(f"{path} has no tokenizer for text. Call `generate` on it from Python.")
     return model
+
+
+def open_answers(
+    arguments: argparse.Namespace, show: Show | None = None, hears: bool = False
+) -> tuple[Replies, int]:
+    """The function, and the limit on a source. With `hears`, it takes WAV files."""
+    options, name = decoding_options(arguments), arguments.model
+    export = model_export(local_path(name))
+    return _export(export, options, hears) if export else _model(name, options, show, hears)
 
 
 def open_replies(
@@ -43,9 +54,7 @@ def open_replies(
 
     `show` is given each answer as it is made, but only by a language model that is no export.
     """
-    options = decoding_options(arguments)
-    export = model_export(local_path(arguments.model))
-    answer, limit = _export(export, options) if export else _model(arguments.model, options, show)
+    answer, limit = open_answers(arguments, show)
     lines_before = 0
 
     def numbered(texts: Sequence[str]) -> list[Reply]:
@@ -69,8 +78,12 @@ def _report(line: int, reply: Reply, limit: int) -> None:
         log.warning("line %d: the output was cut at its length cap (--max-length)", line)
 
 
-def _model(name: str, options: dict[str, Any], show: Show | None) -> tuple[Replies, int]:
-    model = open_model(name)
+def _model(
+    name: str, options: dict[str, Any], show: Show | None, hears: bool
+) -> tuple[Replies, int]:
+    model = open_model(name, needs_text=not hears)
+    if hears:
+        model.translator.front_end()
     if "beam_size" not in options and not model.decoding.replace(**options | {"n_best": 1}).samples:
         options["beam_size"] = max(model.decoding.beam_size, options.get("n_best", 1))
     settings = model.translator.options(options)
@@ -88,12 +101,12 @@ def _model(name: str, options: dict[str, Any], show: Show | None) -> tuple[Repli
     return answer, model.translator.source_limit(settings)
 
 
-def _export(path: Path, options: dict[str, Any]) -> tuple[Replies, int]:
+def _export(path: Path, options: dict[str, Any], hears: bool) -> tuple[Replies, int]:
     # These need no Keras.
     from keras_transformer.serving.runtime.exported import ExportedModel, must_write_text, read_card
 
     card = read_card(path)
-    must_write_text(path, card)
+    must_write_text(path, card, hears)
     signature, inputs = _signature_for(card, options)
     exported = ExportedModel(path, [signature], quick_start=True)
     if "prefix" in exported.signatures[signature]:

@@ -3,6 +3,7 @@
 Nothing here leaves the graph, so all of it can be traced into an export.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from keras import ops
 from keras_transformer.backend import kernels, loops
 from keras_transformer.backend.cross_entropy import cross_entropy
 from keras_transformer.backend.tensors import HAS_DYNAMIC_GRAPHS, Tensor
+from keras_transformer.decoding.instruction import with_language
 from keras_transformer.decoding.options import LONGEST, DecodingOptions, spelled_out
 from keras_transformer.decoding.replay.inputs import extents
 from keras_transformer.decoding.replay.replay import Replay
@@ -71,9 +73,13 @@ def task_rows(
     if forced is not None and not replay.adds_start:
         rows["start"] = forced.padded(replay.ids.start_id, 1)[:, 0]
         forced = forced.without_first(xp.minimum(forced.lengths, 1))
+    if instruction := replay.instruction.ids(options):
+        forced = (forced or Ids.none(zeros)).opened_with(instruction)
+        rows |= replay.instruction.choices(options, zeros)
     given = zeros if forced is None else forced.lengths
     if forced is not None:
-        rows |= {"forced": forced.padded(-1), "prompt_length": given * int(replay.decoder_only)}
+        prompt_length = given if replay.decoder_only else zeros + len(instruction)
+        rows |= {"forced": forced.padded(-1), "prompt_length": prompt_length}
         rows |= {"read_length": given} if one_pass and replay.reads_at_once else {}
 
     if options.max_length:
@@ -108,7 +114,7 @@ def graph_options(options: DecodingOptions) -> DecodingOptions:
     """Without what `task_rows` turns into tensors. Equal results can share a compiled search."""
     usual = DecodingOptions()
     names = ["max_length", "max_length_ratio", "min_length", "max_source_length", "length_penalty"]
-    names += ["repetition_penalty", "top_p", "seed"]
+    names += ["repetition_penalty", "top_p", "seed", "language", "task"]
     changes = {name: getattr(usual, name) for name in names}
     return spelled_out(options).replace(**changes, temperature=1.0 if options.samples else None)
 
@@ -125,6 +131,14 @@ def _begun(step: Step, cache: Any, task: Task) -> tuple[Search, Task]:
     if task.read_length is not None:
         state, task = read_openings(step, state, task)
     return Search(advance, state), task
+
+
+def _in_its_language(step: Any, task: Task, languages: Tensor) -> Task:
+    """One step tells which is spoken, and the source is not encoded again."""
+    width = width_of(task.options)
+    starts, index = ops.repeat(task.first_inputs, width), ops.zeros((), "int32")
+    logits = step(starts, index, step.empty_cache)[0][::width]
+    return dataclasses.replace(task, forced=with_language(task.forced, logits, languages))
 
 
 def width_of(options: DecodingOptions) -> int:
@@ -181,8 +195,11 @@ class Engine:
     def _prepared(self, job: Job, options: DecodingOptions, capacity: Any) -> tuple[Any, Task]:
         replay, steps = self.replay, job.steps_needed if capacity is None else capacity
         stops = StopFinder(options.stop, self._spellings) if options.stop else None
-        task = Task(options, *replay.ids, steps, replay.decoder_only, stops, **job.rows)
-        return replay.step(job.source, Decoding(task.batch_size, width_of(options), steps)), task
+        rows, blank_ids, width = dict(job.rows), replay.instruction.blank_ids, width_of(options)
+        languages = rows.pop("languages", None)
+        task = Task(options, *replay.ids, steps, replay.decoder_only, stops, blank_ids, **rows)
+        step = replay.step(job.source, Decoding(task.batch_size, width, steps))
+        return step, task if languages is None else _in_its_language(step, task, languages)
 
     @functools.cached_property
     def _spellings(self) -> Spellings:
@@ -197,7 +214,11 @@ class Engine:
         def score_piece(piece: Job) -> Tensor:
             labels = piece.rows["labels"]
             labels = labels[:, : ops.max(extents(labels, pad_id))] if trims else labels
-            found = ops.where(ops.equal(labels, pad_id), 0.0, -self._losses(piece.source, labels))
+            if "instruction" in piece.rows:
+                losses = self._instructed_losses(piece, labels)
+            else:
+                losses = self._losses(piece.source, labels)
+            found = ops.where(ops.equal(labels, pad_id), 0.0, -losses)
             return ops.pad(found, [[0, 0], [0, time - ops.shape(found)[1]]])
 
         return self._in_pieces(score_piece, job, extents(job.rows["labels"], pad_id), width=1)
@@ -210,6 +231,16 @@ class Engine:
         rest = ops.pad(labels[:, 1:], [[0, 0], [0, 1]], constant_values=replay.ids.pad_id)
         losses = cross_entropy(rest, replay.next_logits(source, labels))
         return ops.pad(losses[:, :-1], [[0, 0], [1, 0]])
+
+    def _instructed_losses(self, job: Job, labels: Tensor) -> Tensor:
+        """The labels follow the model's instruction. Only padding can lie past the table's end."""
+        replay, given = self.replay, job.rows["instruction"]
+        if "languages" in job.rows:
+            first_logits = replay.logits(job.source, given[:, :1])[:, 0]
+            given = with_language(given, first_logits, job.rows["languages"])
+        whole = ops.concatenate([given, labels], axis=1)[:, : replay.max_target_length]
+        losses = self._losses(job.source, whole)[:, len(replay.instruction) :]
+        return ops.pad(losses, [[0, 0], [0, ops.shape(labels)[1] - ops.shape(losses)[1]]])
 
     @property
     def trims_sources(self) -> bool:
@@ -240,4 +271,6 @@ class Engine:
             sizes += extents(job.source["source"], source.pad_value)
         elif "source" in source.timed:
             sizes += ops.shape(job.source["source"])[1]
+        else:
+            sizes += source.fixed_length or 0
         return loops.in_pieces(on_piece, job, sizes, *at_once(width))

@@ -61,6 +61,11 @@ class Instruction:
             return {}
         return {"languages": zeros[:, None] + np.array(list(self.languages.values()), "int32")}
 
+    def for_scoring(self, options: DecodingOptions, zeros: Tensor) -> dict[str, Tensor]:
+        """What the rows of a job of labels gain."""
+        ids = np.array(self.ids(options), "int32")
+        return {"instruction": zeros[:, None] + ids, **self.choices(options, zeros)} if self else {}
+
 
 def with_language(ids: Tensor, first_logits: Tensor, languages: Tensor) -> Tensor:
     """`[batch, time]` ids that begin with each row's likeliest language."""

@@ -18,6 +18,7 @@ WORK_BUDGET = 30
 
 _NONE = 2**31 - 1
 _ROWS, _TEXT_BYTES, _WORK = 8192, 2**23, 2**21
+_RECORDINGS = 128  # In a request. Each costs a whole window of sound, however short it is.
 _BYTES_PER_TOKEN = 16  # Over three times that of ordinary text.
 _ATTENTION_SPAN = 128  # About the length at which attention has doubled a token's cost.
 _LEAST_OUTPUT = 256
@@ -47,7 +48,7 @@ class Limits:
     @classmethod
     def for_python(cls, replay: Replay, source_tokens: int | None) -> "Limits":
         """A program that waits for its own call needs only the limits on a row."""
-        output = replay.max_target_length or LONGEST
+        output = replay.max_output_length or LONGEST
         return cls(_BYTES_PER_TOKEN * LONGEST, source_tokens or _NONE, output)
 
     @classmethod
@@ -60,15 +61,17 @@ class Limits:
         # At least the search's default cap, so that the limit never lowers it.
         default = max(source * options.max_length_ratio, options.min_length) + PROMPT_ALLOWANCE
         output = options.max_length or max(default, _LEAST_OUTPUT)
-        output = int(min(output, replay.max_target_length or LONGEST))
+        output = int(min(output, replay.max_output_length or LONGEST))
         text_bytes = _BYTES_PER_TOKEN * max(source, output // 4, _LEAST_OUTPUT)
+        hears = replay.source.front_end is not None
+        worst_rows = _RECORDINGS if hears else MERGED_ROWS
         return cls(
             text_bytes=text_bytes,
             source_tokens=source,
             output_tokens=output,
-            request_rows=_ROWS,
+            request_rows=_RECORDINGS if hears else _ROWS,
             request_bytes=max(_TEXT_BYTES, MERGED_ROWS * text_bytes),
-            request_work=max(_WORK, MERGED_ROWS * work(source + output)),
+            request_work=max(_WORK, worst_rows * work(source + output)),
             work_budget=work_budget,
         )
 

@@ -42,7 +42,8 @@ class DecodingOptions:
         max_length_ratio: See `max_length`.
         min_length: The fewest tokens before the end token.
         max_source_length: Source text is cut to this many tokens, and always to 65,536.
-            A source loses its end, and a prompt its start.
+            A source loses its end, and a prompt its start. Features are counted in frames, and left
+            at 512 their limit follows the model.
         banned_tokens: Ids never to emit.
         no_repeat_ngram_size: Forbids any run of this many tokens from occurring twice; up to 64.
         repetition_penalty: Multiplies the log-probability of a token that has already occurred.
@@ -53,6 +54,8 @@ class DecodingOptions:
         top_k: Samples among this many likeliest tokens.
         top_p: Samples among the fewest likeliest tokens whose probability reaches this.
         seed: Makes sampling repeatable.
+        language: For Whisper, what is spoken, such as `"de"`. `"auto"` detects it in each file.
+        task: For Whisper, `"transcribe"`, or `"translate"` to write English.
     """
 
     beam_size: int = 4
@@ -72,6 +75,8 @@ class DecodingOptions:
     top_k: int | None = None
     top_p: float | None = None
     seed: int | None = None
+    language: str | None = None
+    task: str | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "banned_tokens", tuple(map(int, self.banned_tokens)))

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from keras import ops
 
 from keras_transformer.backend.tensors import Tensor, is_float
+from keras_transformer.decoding.audio.samples import Audio, read_samples
 from keras_transformer.decoding.limits import Limits
 from keras_transformer.decoding.replay.inputs import first_embedding, table_size
 from keras_transformer.decoding.replay.replay import Replay
@@ -66,10 +67,12 @@ class Reader(TextReader):
     source_tokenizer: Any
     tokenizer: Any
 
-    def source(self, given: Text | Ids | Arrays) -> tuple[Any, Tensor]:
+    def source(self, given: Text | Ids | Arrays | Audio) -> tuple[Any, Tensor]:
         """`Ids` or `Arrays`, and each row's length. A decoder-only model's source is its prompt."""
         if isinstance(given, dict):
             return self._arrays(given)
+        if isinstance(given, Audio):
+            return self._sound(given)
         if self.replay.decoder_only:
             ids = self._prompt(given)
         else:
@@ -118,6 +121,17 @@ class Reader(TextReader):
         room = max(limit - len(opening), 0)
         self.ledger.note((ids.lengths > room) | cut, Status.SOURCE_CUT)
         return ids.last(room).opened_with(opening)
+
+    def _sound(self, given: Audio) -> tuple[Arrays, Tensor]:
+        """Every row counts as long as the limit, since the model reads the silence after it too."""
+        ledger, layer = self.ledger, self.replay.source.front_end
+        assert layer is not None
+        frames = min(self.limits.source_tokens, layer.num_frames)
+        most = layer.samples_in(frames)
+        samples = read_samples(given, layer.sample_rate, most, self.strings, ledger)
+        ledger.size += frames
+        samples = ledger.xp.pad(samples, [[0, 0], [0, layer.num_samples - most]])
+        return {"source": samples}, ledger.xp.zeros_like(ledger.size) + frames
 
     def _arrays(self, given: Arrays) -> tuple[Arrays, Tensor]:
         ledger, xp, source = self.ledger, self.ledger.xp, self.replay.source

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Protocol
 from keras import tree
 
 from keras_transformer.backend.tensors import Tensor
+from keras_transformer.decoding.audio.samples import Audio
 from keras_transformer.decoding.engine import Job, task_rows, within_table
 from keras_transformer.decoding.limits import Limits, allowed_lengths, work
 from keras_transformer.decoding.options import DecodingOptions
@@ -23,13 +24,13 @@ from keras_transformer.decoding.writing import with_stops_kept, written
 from keras_transformer.status import Reply, Status
 from keras_transformer.text.strings import Strings
 
-_WORTH_A_PASS = 3  # Tokens with which a tokenizer opens every output. Fewer are fed one by one.
+_WORTH_A_PASS = 3  # Tokens with which every output opens. Fewer are fed one by one.
 
 
 class Request(NamedTuple):
     """Rows to translate or to score. Every tensor has the batch as its first axis."""
 
-    source: Text | Ids | Arrays
+    source: Text | Ids | Arrays | Audio
     target: Text | Ids | None = None  # What the output must begin with, or what is to be scored.
     seed: Tensor = None  # Needed for a search.
     max_length: Tensor = None  # These two replace the options. A length of 0 does not.
@@ -95,7 +96,8 @@ class Pipeline:
 
         # 2. Each row gets its settings, and a budget of work.
         given = self.replay.decoder_only or request.target is not None
-        one_pass = given or len(getattr(self.tokenizer, "target_start", ())) >= _WORTH_A_PASS
+        opening = len(self.replay.instruction) + len(getattr(self.tokenizer, "target_start", ()))
+        one_pass = given or opening >= _WORTH_A_PASS
         rows = task_rows(self.replay, options, lengths, forced, request.seed, one_pass)
         usual = ledger.xp.minimum(rows["max_length"], self.limits.output_tokens)
         rows |= self._own_settings(request, rows | {"max_length": usual}, ledger)
@@ -129,7 +131,7 @@ class Pipeline:
             ledger.final_status(~is_possible(scores[:, 0]), stopped_early),
         )
 
-    def score(self, request: Request, skips_empty: bool = True) -> Scored:
+    def score(self, request: Request, options: DecodingOptions, skips_empty: bool = True) -> Scored:
         """The log-probability of each row's target. A decoder-only model's source is `{}`."""
         request, reader = self.open(request, skips_empty)
         ledger = reader.ledger
@@ -139,7 +141,8 @@ class Pipeline:
 
         job, own_lengths = self._job(source, {}, ledger)
         labels = ledger.chosen(labels)
-        job = job._replace(rows={"labels": labels.padded(self.replay.ids.pad_id)})
+        rows = self.replay.instruction.for_scoring(options, labels.lengths * 0)
+        job = job._replace(rows={"labels": labels.padded(self.replay.ids.pad_id), **rows})
         per_token = self.engine.log_probs(job, own_lengths)
         score = _finite(ledger.xp.sum(per_token, axis=1), ledger)
         status = ledger.final_status(~is_possible(score))

@@ -59,6 +59,8 @@ def attention_maps(
 
 
 def _source_row(model: Seq2Seq, text: Any, options: DecodingOptions) -> Any:
+    if model.replay.instruction:
+        raise InputError("Attention maps of Whisper are not supported.")
     if not isinstance(text, str):
         if isinstance(text, list | tuple) and any(isinstance(item, str) for item in text):
             raise InputError(f"`text` must be one sentence, not a list. Received: {text!r:.60}")

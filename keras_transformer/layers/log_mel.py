@@ -60,6 +60,10 @@ class LogMel(BaseLayer):
                 f"samples of a recording. Received: {frame_length}"
             )
 
+    def samples_in(self, frames: int) -> int:
+        """How many samples there are up to the end of so many frames."""
+        return self.num_samples if frames >= self.num_frames else frames * self.frame_step
+
     def build(self, samples_shape: Shape) -> None:
         self.compute_output_shape(samples_shape)
 

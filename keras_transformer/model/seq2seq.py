@@ -23,6 +23,7 @@ from keras_transformer.model.round_trip import check_configs, warn_of_losses
 from keras_transformer.model.subclassed import graph_of, warn_of_own_steps
 from keras_transformer.model.translator import Translation, Translator
 from keras_transformer.model.wiring import Choice, Wiring
+from keras_transformer.text.recordings import Recording, recording_list
 from keras_transformer.text.tokenizers.base import BaseTokenizer
 
 _ROLES = ("source", "target")
@@ -98,6 +99,7 @@ class Seq2Seq(TokenFit, keras.Model):
         inputs = {k: x for k, x in wiring.inputs.items() if id(x) in used or k in _ROLES}
         ids = SpecialIds(assets.pad_id, assets.start_id, assets.end_id)
         self.replay = Replay(self, Graph(inputs, calls, logits), ids, wiring.logits_index)
+        self.replay.instruction = assets.instruction
         check_assets(assets, self.replay)
         self.translator = Translator(assets, self.replay)
         self._wiring = wiring
@@ -228,6 +230,19 @@ class Seq2Seq(TokenFit, keras.Model):
             **options: See `DecodingOptions`.
         """
         return self.translator.best_texts(texts, prefixes, options)
+
+    def transcribe(self, recordings: Sequence[Recording], **options: Any) -> list[str]:
+        """The text of each recording, for a model that begins with `LogMel`, as Whisper does.
+
+        It warns of a recording that it cuts, and of one that it cannot read, whose text is blank.
+        `translate_n_best` and `score` take recordings too.
+
+        Args:
+            recordings: WAV files, each a path or its bytes.
+            **options: See `DecodingOptions`: `language`, `task`, `beam_size` and so on.
+        """
+        self.translator.front_end()
+        return self.translator.best_texts(recording_list(recordings), None, options)
 
     def translate_n_best(
         self, texts: Any, *, prefixes: Sequence[str] | None = None, **options: Any

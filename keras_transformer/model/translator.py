@@ -9,6 +9,7 @@ import numpy as np
 from keras import ops, tree
 
 from keras_transformer.backend.tensors import HAS_GRAPH_RANDOMNESS, fresh_seeds, is_traced
+from keras_transformer.decoding.audio.samples import Audio
 from keras_transformer.decoding.engine import Engine, Job, task_rows
 from keras_transformer.decoding.limits import Limits
 from keras_transformer.decoding.options import LONGEST, DecodingOptions, spelled_out
@@ -22,13 +23,16 @@ from keras_transformer.decoding.search.task import Hypotheses
 from keras_transformer.decoding.streaming import Stream
 from keras_transformer.errors import DataWarning, InputError
 from keras_transformer.layers.embedding import check_ids
+from keras_transformer.layers.log_mel import LogMel
 from keras_transformer.model.assets import TextAssets
 from keras_transformer.status import REMARKS, Reply, Status, Translation
+from keras_transformer.text.recordings import are_recordings, as_files
 from keras_transformer.text.strings import Strings, as_strings
 from keras_transformer.text.tokenizers.base import BaseTokenizer
 
 _REQUEST_ROWS, _REQUEST_TOKENS = 512, 2**24  # Texts are padded together, and so are their outputs.
 _AT_THE_CAP = "not finished at the length cap (raise `max_length`)"
+_REQUEST_RECORDINGS = 8
 _SEED_STRIDE = 0x9E3779B1  # Odd and large: neighbouring seeds share no row's seed.
 
 
@@ -64,6 +68,11 @@ class Translator:
             return self.assets.source_tokenizer or self.assets.tokenizer
         return self.assets.tokenizer if self.replay.decoder_only else None
 
+    def front_end(self) -> LogMel:
+        if self.replay.source.front_end is None:
+            raise InputError("This model reads no audio: its source does not begin with `LogMel`.")
+        return self.replay.source.front_end
+
     def options(self, changes: dict[str, Any]) -> DecodingOptions:
         """The model's defaults with `changes`, and no id allowed that the tokenizer lacks."""
         options, vocab_size = self.assets.decoding.replace(**changes), self.replay.graph.vocab_size
@@ -75,6 +84,10 @@ class Translator:
             )
         if options.stop and self.assets.tokenizer is None:
             raise InputError("`stop` looks for text, and this model has no tokenizer.")
+        self.replay.instruction.check(options)
+        usual = DecodingOptions.max_source_length
+        if "max_source_length" not in changes and options.max_source_length == usual:
+            options = options.replace(max_source_length=self.replay.source.default_limit(usual))
         unknown = range(getattr(self.assets.tokenizer, "vocab_size", vocab_size), vocab_size)
         banned = sorted({*options.banned_tokens, *unknown})
         return spelled_out(options).replace(banned_tokens=banned)
@@ -86,6 +99,11 @@ class Translator:
         if replay.decoder_only and replay.max_target_length:
             table = replay.max_target_length - 1
         return min(filter(None, (options.max_source_length, table, fixed, LONGEST)))
+
+    def seconds_limit(self, options: DecodingOptions) -> float:
+        """The same for a recording."""
+        layer = self.front_end()
+        return layer.samples_in(self.source_limit(options)) / layer.sample_rate
 
     def pipeline(self, limits: Limits) -> Pipeline:
         tokenizers = self.source_tokenizer, self.assets.tokenizer
@@ -142,6 +160,7 @@ class Translator:
         order, replies = np.argsort(sizes, kind="stable"), dict[int, Reply]()
         each = options.n_best * (options.max_length or 1024)
         step = max(min(_REQUEST_ROWS, _REQUEST_TOKENS // each), 1)
+        step = min(step, _REQUEST_RECORDINGS) if isinstance(source, Audio) else step
         for rows in np.split(order, range(step, count, step)):
             part = tree.map_structure(lambda x, rows=rows: x if x is None else x[rows], request)
             answer = pipeline.answer(part, options, as_text=True)
@@ -184,10 +203,13 @@ class Translator:
     def score(self, source: Any, target: Any) -> Scores:
         source = {} if source is None else source
         if any(map(is_traced, tree.flatten([source, target]))):
-            job = Job(named(source), {"labels": ops.cast(target, "int32")})
+            ids = ops.cast(target, "int32")
+            rows = self.replay.instruction.for_scoring(self.assets.decoding, ids[:, 0] * 0)
+            job = Job(named(source), {"labels": ids, **rows})
             per_token = self.engine.log_probs(job)
             return Scores(per_token, ops.sum(per_token, axis=1))
         source, options = self._source(source, _is_text(source)), self.assets.decoding
+        options = self.options({}) if isinstance(source, Audio) else options
         if _is_text(target):
             self._require_tokenizer()
             labels: Text | Ids = Text(as_strings(target))
@@ -195,8 +217,12 @@ class Translator:
             labels = Ids.unpadded(self._target_ids("target", target, 0), self.replay.ids.pad_id)
         _batch_size(source, labels[0])
         pipeline = self._own_pipeline(source, options)
-        per_token, _, _, status = pipeline.score(Request(source, labels), skips_empty=False)
+        per_token, _, _, status = pipeline.score(
+            Request(source, labels), options, skips_empty=False
+        )
         self._report(status.tolist(), options)
+        if len(per_token) < len(status):
+            raise InputError(f"Recording {np.argmax(status >= Status.BAD_AUDIO)} cannot be read.")
         if isinstance(labels, Ids):  # As wide as they were given.
             width = labels.values.shape[1]
             per_token = np.pad(per_token, [(0, 0), (0, width)])[:, :width]
@@ -216,11 +242,13 @@ class Translator:
         return self.engine.search(job, options).hypotheses
 
     def _own_pipeline(self, source: Any, options: DecodingOptions) -> Pipeline:
-        """Only text is cut. The caller chose the length of arrays."""
-        limit = self.source_limit(options) if isinstance(source, Text) else None
+        """Only text and recordings are cut. The caller chose the length of arrays."""
+        limit = self.source_limit(options) if isinstance(source, Text | Audio) else None
         return self.pipeline(Limits.for_python(self.replay, limit))
 
     def _source(self, given: Any, is_text: bool) -> Any:
+        if self.replay.source.front_end is not None and are_recordings(given):
+            return Audio(as_files(given))
         if not is_text:
             return self.replay.source.arrays(given)
         if self.source_tokenizer is None:
@@ -249,7 +277,7 @@ class Translator:
         return forced.without_first(starts.astype("int32"))
 
     def _target_ids(self, name: str, rows: Any, room: int) -> np.ndarray:
-        pad_id, limit = self.replay.ids.pad_id, self.replay.max_target_length
+        pad_id, limit = self.replay.ids.pad_id, self.replay.max_output_length
         try:
             ids = pad_rows(rows, pad_id, "int32")
         except (TypeError, ValueError):
@@ -268,7 +296,7 @@ class Translator:
     def _report(self, statuses: list[Any], options: DecodingOptions | None) -> None:
         """Raises for a refused row, and warns of the rest; with `options`, also of cuts."""
         if Status.BAD_INPUT in statuses:
-            most = self.replay.max_target_length or LONGEST
+            most = self.replay.max_output_length or LONGEST
             raise InputError(
                 f"Row {statuses.index(Status.BAD_INPUT)} cannot be used: its prefix or target is "
                 f"too long for the decoder (max_length={most}), "
@@ -278,8 +306,12 @@ class Translator:
         if options:
             limit = self.source_limit(options)
             remarks[Status.SOURCE_CUT] = f"cut to {limit} tokens (`max_source_length`)"
+        hears = self.replay.source.front_end is not None
+        if options and hears:
+            remarks[Status.SOURCE_CUT] = f"cut to {self.seconds_limit(options):g} s"
         for status, remark in remarks.items():
-            _warn(remark, [found == status for found in statuses], stacklevel=5)
+            applies = [found == status for found in statuses]
+            _warn(remark, applies, stacklevel=5, noun="recording" if hears else "text")
 
 
 def _is_text(rows: Any) -> bool:
@@ -293,7 +325,7 @@ def _batch_size(*arguments: Any) -> int:
     return sizes[0]
 
 
-def _warn(what: str, applies: list[bool], stacklevel: int = 4) -> None:
+def _warn(what: str, applies: list[bool], stacklevel: int = 4, noun: str = "text") -> None:
     if indices := np.flatnonzero(applies).tolist():
         shown = ", ".join(map(str, indices[:5])) + (", ..." if len(indices) > 5 else "")
-        warnings.warn(f"{len(indices)} text(s) {what}: index {shown}.", DataWarning, stacklevel)
+        warnings.warn(f"{len(indices)} {noun}(s) {what}: index {shown}.", DataWarning, stacklevel)

@@ -32,10 +32,12 @@ class Generation:
         target_start: The forced first token, if there is one.
     """
 
+    handled: tuple[str, ...] = ()  # Settings that a family obeys in a way of its own.
+
     def __init__(self, checkpoint: Checkpoint) -> None:
         config = self._config = checkpoint.config
         settings = self._settings = checkpoint.optional_settings("generation_config.json") or config
-        settings.require(**_OFF)
+        settings.require(**{name: off for name, off in _OFF.items() if name not in self.handled})
         self.special_ids: dict[str, Any] = {
             "pad_id": self._token("pad_token_id"),
             "start_id": self._token("decoder_start_token_id"),

@@ -7,8 +7,9 @@ from typing import NamedTuple
 import keras
 
 from keras_transformer.backend.tensors import Tensor
+from keras_transformer.errors import InputError
 from keras_transformer.model.seq2seq import Seq2Seq
-from keras_transformer.pretrained import bart, llama, t5, vocabularies
+from keras_transformer.pretrained import bart, llama, t5, vocabularies, whisper
 from keras_transformer.pretrained.checkpoint import Checkpoint, Settings
 from keras_transformer.pretrained.generation import Generation
 from keras_transformer.pretrained.name_table import NameTable
@@ -37,8 +38,14 @@ _FAMILIES = {
 }
 
 
-def import_pretrained(name_or_folder: str | Path, *, prefix: str | None = None) -> Seq2Seq:
-    """A pretrained T5, BART, Marian or Llama model, with its tokenizer and generation settings.
+def import_pretrained(
+    name_or_folder: str | Path,
+    *,
+    prefix: str | None = None,
+    language: str | None = None,
+    task: str | None = None,
+) -> Seq2Seq:
+    """A pretrained T5, BART, Marian, Llama or Whisper model, with its tokenizer and settings.
 
     The result is built from this package's layers, and fine-tunes, saves and exports like any
     other. No code from the checkpoint is run.
@@ -47,6 +54,7 @@ def import_pretrained(name_or_folder: str | Path, *, prefix: str | None = None) 
         name_or_folder: A name on the Hugging Face Hub, or a folder that transformers saved.
         prefix: Stored in the model and put before every source: a T5 task such as
             `"translate English to German: "`, or a Marian language tag such as `">>fra<<"`.
+        language, task: Whisper's defaults; see `DecodingOptions`.
 
     Raises:
         InputError: For an unsupported architecture or option, and for any tensor that is
@@ -54,6 +62,12 @@ def import_pretrained(name_or_folder: str | Path, *, prefix: str | None = None) 
     """
     checkpoint = Checkpoint(name_or_folder)
     config, family = checkpoint.config, _family(checkpoint.config)
+    if family is None:
+        if prefix:
+            raise InputError("Whisper takes a language and a task: leave the prefix out.")
+        return whisper.build(checkpoint, language, task)
+    if language or task:
+        raise InputError("A language and a task are only for Whisper. T5 and Marian take a prefix.")
     generation = family.generation(checkpoint)
     decoding = generation.options()
     tokenizers = family.tokenizers(checkpoint, generation, (prefix or "").strip())
@@ -66,10 +80,12 @@ def import_pretrained(name_or_folder: str | Path, *, prefix: str | None = None) 
     return model
 
 
-def _family(config: Settings) -> _Family:
-    family = config.choice("model_type", _FAMILIES)
-    if not set(config.get("architectures", [])) <= set(family.architectures):
-        raise config.unsupported("architectures", f"it must be {family.architectures[0]}")
+def _family(config: Settings) -> _Family | None:
+    """None for Whisper, which reads no text and is put together in its own way."""
+    family = config.choice("model_type", {**_FAMILIES, "whisper": None})
+    architectures, check = family[:2] if family else (whisper.ARCHITECTURES, whisper.check)
+    if not set(config.get("architectures", [])) <= set(architectures):
+        raise config.unsupported("architectures", f"it must be {architectures[0]}")
     config.require(quantization_config=None, auto_map=None)
-    family.check(config)
+    check(config)
     return family

@@ -41,9 +41,9 @@ class NameTable:
         self._slots[name] = _Slot(variable, (1, *variable.shape), np.ravel)
 
     def add_layer(self, name: str, layer: keras.Layer) -> None:
-        """A `Dense`, whose kernel is stored transposed, or a normalization; and any bias."""
+        """A `Dense` or `Conv1D`, whose kernel is stored transposed, or a norm; and any bias."""
         weight, *bias = layer.weights
-        if isinstance(layer, keras.layers.Dense):
+        if isinstance(layer, keras.layers.Dense | keras.layers.Conv1D):
             self._slots[f"{name}.weight"] = _Slot(weight, tuple(weight.shape)[::-1], np.transpose)
         else:
             self.add(f"{name}.weight", weight)

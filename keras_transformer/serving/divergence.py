@@ -13,6 +13,7 @@ from keras_transformer.decoding.options import DecodingOptions
 from keras_transformer.decoding.replay.inputs import pad_rows
 from keras_transformer.errors import ExportError
 from keras_transformer.model.seq2seq import Seq2Seq
+from keras_transformer.model.speech import read_wav
 from keras_transformer.status import Status
 
 Arrays = dict[str, np.ndarray]
@@ -25,7 +26,7 @@ def divergence(
     model: Seq2Seq, options: DecodingOptions, inputs: Arrays, answers: Arrays
 ) -> dict[str, float]:
     """Along the model's own answers to those inputs. Call it within `stored_weights`."""
-    source, (labels, real) = _source(model, options, inputs), _labels(model, answers)
+    source, (labels, real) = _source(model, options, inputs), _labels(model, options, answers)
     rows = np.arange(len(labels))
     source = {name: array[rows % len(array)] for name, array in source.items()}
 
@@ -48,19 +49,24 @@ def divergence(
 
 def _source(model: Seq2Seq, options: DecodingOptions, inputs: Arrays) -> Arrays:
     replay = model.replay
+    if (front_end := replay.source.front_end) is not None:
+        return {"source": read_wav(inputs["audio"][0], front_end.sample_rate)[None]}
     if replay.decoder_only or model.source_tokenizer is None:
         return replay.sample
     ids = [ids for ids, _ in model.translator.source_ids(list(inputs["text"]), options)]
     return {"source": pad_rows(ids, replay.source.pad_value, replay.source.inputs["source"].dtype)}
 
 
-def _labels(model: Seq2Seq, answers: Arrays) -> tuple[np.ndarray, np.ndarray]:
+def _labels(
+    model: Seq2Seq, options: DecodingOptions, answers: Arrays
+) -> tuple[np.ndarray, np.ndarray]:
     """The ids of each answer, and where they are not padding."""
     if model.tokenizer is None:
         rows = [row[row != model.pad_id] for row in answers["tokens"]]
     else:
         texts = [text.decode(errors="replace") for text in answers["text"]]
-        rows = [[*ids, model.end_id] for ids in model.tokenizer.encode(texts)]
+        instruction = model.replay.instruction.ids(options)
+        rows = [[*instruction, *ids, model.end_id] for ids in model.tokenizer.encode(texts)]
     most = min(_MOST_TOKENS, model.replay.max_target_length or _MOST_TOKENS)
     labels = pad_rows([row[:most] for row in rows], model.pad_id, "int32")
     return labels, (labels != model.pad_id) & (answers["status"] != Status.EMPTY)[:, None]

@@ -22,6 +22,7 @@ from keras_transformer.serving.quantization import check_quantization, stored_we
 from keras_transformer.serving.runtime.verify import Verification
 from keras_transformer.serving.warm_up import WarmUp
 from keras_transformer.status import Status
+from keras_transformer.text.recordings import hum
 from keras_transformer.text.strings import as_strings
 
 _TEXTS = ("A dog runs.", "Zwölf Boxkämpfer, 12 €", "¿Qué?  你好", "")
@@ -180,6 +181,8 @@ def _sample_source(model: Seq2Seq, plan: Plan) -> Arrays:
     replay = model.replay
     if model.source_tokenizer is not None:
         return {"text": as_strings(_TEXTS if plan.merges else _TEXTS[:1])}
+    if (front_end := replay.source.front_end) is not None:
+        return {"audio": np.array([hum(front_end.sample_rate)], object)}
     if replay.decoder_only:
         return {"prompt": np.array([[model.end_id], [model.pad_id]], "int32")}
     limit = plan.limits.source_tokens

@@ -14,6 +14,7 @@ from keras_transformer.errors import InputError
 from keras_transformer.model.assets import TextAssets
 from keras_transformer.model.seq2seq import Seq2Seq
 from keras_transformer.serving.files import DEFAULT, SIGNATURES
+from keras_transformer.text.recordings import MOST_BYTES
 
 _NO_SAMPLING = {"temperature": None, "top_k": None, "top_p": None}
 # A model trained with label smoothing spreads a tenth of its probability over the whole vocabulary.
@@ -75,7 +76,15 @@ class Plan:
             "n_best": self.ranked.n_best,
             "sampling": {name: getattr(self.sampled, name) for name in _NO_SAMPLING},
             "limits": dataclasses.asdict(self.limits),
+            **_audio(model, self.default),
         }
+
+
+def _audio(model: Seq2Seq, options: DecodingOptions) -> dict[str, Any]:
+    if (layer := model.replay.source.front_end) is None:
+        return {}
+    seconds = model.translator.seconds_limit(options)
+    return {"audio": {"sample_rate": layer.sample_rate, "seconds": seconds, "bytes": MOST_BYTES}}
 
 
 def _names(signatures: Sequence[str] | None, reads_text: bool) -> tuple[str, ...]:

@@ -80,7 +80,7 @@ def by_epoch(
         return sides if input_names is None else dict(zip(input_names, sides, strict=True)), labels
 
     if not HAS_TF_DATA:
-        return _PyDataset(lambda *key: renamed(*batch(*key)), len(batches))
+        return EpochDataset(lambda *key: renamed(*batch(*key)), len(batches))
     from keras_transformer.text.tf import data
 
     return data.epochs(batches, batch, seed, renamed)
@@ -95,7 +95,9 @@ def from_position(batches: Batches, position: int, strategy: Any = None) -> Any:
     return data.endless(batches, position, strategy)
 
 
-class _PyDataset(keras.utils.PyDataset):
+class EpochDataset(keras.utils.PyDataset):
+    """Each epoch gives `batch(epoch, index)` for `length` indices."""
+
     def __init__(self, batch: Callable[[int, int], Batch], length: int) -> None:
         super().__init__()
         self._batch, self._length, self._epoch = batch, length, 0

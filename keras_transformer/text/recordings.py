@@ -1,6 +1,8 @@
 """Recordings as a caller gives them, and what a WAV file may hold. Nothing here needs Keras."""
 
+import io
 import os
+import wave
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -43,3 +45,13 @@ def _bytes_of(recording: Recording) -> bytes:
         return bytes(recording)
     with Path(recording).expanduser().open("rb") as file:
         return file.read(MOST_BYTES + 1)  # The one byte more shows that the file goes on.
+
+
+def hum(rate: int) -> bytes:
+    """A WAV file to try a model on: half a second of a low note and its overtones."""
+    overtones, file = np.arange(1, 12)[:, None], io.BytesIO()
+    waves = np.sin(2 * np.pi * 130 * overtones * np.arange(rate // 2) / rate) / overtones
+    with wave.open(file, "wb") as writer:
+        writer.setparams((1, 2, rate, 0, "NONE", ""))
+        writer.writeframes((4000 * waves.sum(axis=0)).astype("int16").tobytes())
+    return file.getvalue()

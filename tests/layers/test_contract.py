@@ -68,6 +68,7 @@ def around(kind, **extra):
 def test_every_public_layer_is_covered():
     public = {getattr(kt, name) for name in kt.__all__}
     layers = {x for x in public if inspect.isclass(x) and issubclass(x, keras.Layer)}
+    layers.discard(kt.LogMel)  # It takes sound, and has tests of its own.
     layers.discard(kt.PositionBias)  # A base class, covered by its subclasses.
     assert {x for x in layers if not issubclass(x, keras.Model | kt.BaseTokenizer)} == set(CASES)
 

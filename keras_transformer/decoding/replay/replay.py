@@ -12,6 +12,7 @@ from keras import ops, tree
 
 from keras_transformer.backend import loops
 from keras_transformer.backend.tensors import Tensor, concrete_values
+from keras_transformer.decoding.instruction import Instruction
 from keras_transformer.decoding.replay.graph import Graph
 from keras_transformer.decoding.replay.inputs import (
     Arrays,
@@ -54,6 +55,7 @@ class Replay:
         logits_index: The place of the logits among the model's outputs.
         sample: A source that the graph is known to take, once it was tried.
         adds_start: Whether a prompt follows the start token, or begins at position 0 itself.
+        instruction: What the decoder is given before every output.
     """
 
     def __init__(
@@ -65,6 +67,7 @@ class Replay:
         self.max_target_length = position_limit(self.graph.target_calls)
         self.sample: Arrays = {}
         self.adds_start = True
+        self.instruction = Instruction()
         self._reads_at_once: bool | None = None
         self._nested = any(is_container(call.operation) for call in outline.calls)
         self._known = keeps_its_mask(self.graph, self.source)
@@ -98,6 +101,11 @@ class Replay:
             source.min_length = source.max_length = source.declared_length
         if target_length and not probe.takes_a_longer_target():
             self._fixed_target, self.max_target_length = True, target_length
+
+    @property
+    def max_output_length(self) -> int | None:
+        """The positions that are left after the instruction."""
+        return self.max_target_length and self.max_target_length - len(self.instruction)
 
     @property
     def decoder_only(self) -> bool:
@@ -153,7 +161,8 @@ class Replay:
     def _judge(self) -> Verdict:
         probe = self._probe()
         slow, padding = probe.why_not_cacheable(), probe.why_padding_matters()
-        self.sample, self._reads_at_once = probe.sample, None
+        self.sample = probe.sample if self.source.front_end is None else {}
+        self._reads_at_once = None
         if self.source.min_length == self.source.max_length:  # Every source is padded alike.
             padding = None
         elif not self._known:
@@ -176,6 +185,9 @@ class Replay:
                     self.graph = graph
                     return probe
             self.graph, self._known = self.outline, False
+        if self.source.front_end is not None and (decoder := _decoder_of(self.graph)):
+            # Even the shortest sound costs a whole window, and has no padding that could be missed.
+            return Probe(decoder, SourceInputs(decoder, self.ids.pad_id), self.ids.pad_id)
         return Probe(self.graph, self.source, self.ids.pad_id)
 
     def _up_to_date(self) -> Graph:
@@ -269,6 +281,15 @@ class Replay:
             pad_id = self.ids.pad_id
             batch["target"] = lengthened(batch["target"], length, pad_id, self._fixed_target)
         return batch
+
+
+def _decoder_of(graph: Graph) -> Graph | None:
+    """The target's side alone, if it reads just one tensor of the source's, of a fixed shape."""
+    made = {id(x) for call in graph.source_calls for x in call.outputs}
+    read = {id(x): x for call in graph.target_calls for x in call.inputs if id(x) in made}
+    if len(read) != 1 or None in (memory := read.popitem()[1]).shape[1:]:
+        return None
+    return Graph({"source": memory, "target": graph.target}, graph.target_calls, graph.logits)
 
 
 def _sums(weights: list[keras.Variable], unused: Tensor) -> Tensor:

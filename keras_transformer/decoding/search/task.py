@@ -45,6 +45,7 @@ class Task:
     capacity: Any  # The most steps that any sentence can take.
     only_prompts: bool = False  # Whether every forced token belongs to a prompt.
     stops: StopFinder | None = None
+    blank_ids: tuple[int, ...] = ()  # Banned for as long as the end token is.
 
     _: dataclasses.KW_ONLY
     max_length: Tensor

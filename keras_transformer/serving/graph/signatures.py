@@ -9,6 +9,7 @@ import tensorflow as tf
 from keras import ops
 
 from keras_transformer.backend.tensors import Tensor, fresh_seeds
+from keras_transformer.decoding.audio.samples import Audio
 from keras_transformer.decoding.engine import Engine, Job, graph_options
 from keras_transformer.decoding.options import DecodingOptions
 from keras_transformer.decoding.reading import Arrays, Text
@@ -55,7 +56,7 @@ def serve(name: str, inputs: Arrays, pipeline: Pipeline, plan: Plan) -> Arrays:
     """One signature's outputs. Given Python's pipeline and NumPy inputs, it gives the model's."""
     source = _source(name, inputs, pipeline)
     if name == "score":
-        scored = pipeline.score(Request(source, _target(inputs["target"], pipeline)))
+        scored = pipeline.score(Request(source, _target(inputs["target"], pipeline)), plan.default)
         return {"score": scored.score, "length": scored.length, "status": scored.status}
 
     options = plan.options_of(name)
@@ -87,6 +88,8 @@ def _specs(name: str, pipeline: Pipeline) -> dict[str, tf.TensorSpec]:
         specs = {}
     elif name != "tokens" and pipeline.source_tokenizer is not None:
         specs = {"text": _TEXT}
+    elif replay.source.front_end is not None:
+        specs = {"audio": _TEXT}
     elif replay.decoder_only:
         specs = {"prompt": _IDS}
     elif name == "tokens":
@@ -105,12 +108,14 @@ def _takes_prefix(name: str, pipeline: Pipeline) -> bool:
     return name in ("with_options", "sample") and not pipeline.replay.decoder_only
 
 
-def _source(name: str, inputs: Arrays, pipeline: Pipeline) -> Text | Ids | Arrays:
+def _source(name: str, inputs: Arrays, pipeline: Pipeline) -> Text | Ids | Arrays | Audio:
     replay = pipeline.replay
     if name == "tokens":
         return Ids(inputs["prompt" if replay.decoder_only else "source"], inputs["length"])
     if "text" in inputs and pipeline.source_tokenizer is not None:
         return Text(inputs["text"])
+    if replay.source.front_end is not None:
+        return Audio(inputs["audio"])
     if "prompt" in inputs and replay.decoder_only:
         return Ids.unpadded(inputs["prompt"], replay.ids.pad_id)
     return {key: inputs[key] for key in replay.source.inputs}

@@ -74,6 +74,8 @@ def _check_model(replay: Replay) -> None:
 
     if replay.decoder_only:
         raise refusal("takes an encoder-decoder model, and this one has no source")
+    if replay.source.front_end is not None:
+        raise refusal("takes ids or features, and this model reads audio")
     for layer in nested_layers(replay.model):
         if layer.quantization_mode or "16" in layer.compute_dtype:
             raise refusal(

@@ -31,8 +31,9 @@ from keras_transformer.serving.runtime.saved_graph import (
 )
 from keras_transformer.serving.runtime.session import ONE_GRAPPLER_PASS, Session, SessionError
 from keras_transformer.status import Status
+from keras_transformer.text.recordings import Recording, as_files, recording_list
 
-_BATCH_SIZE = 256
+_BATCH_SIZE, _RECORDINGS = 256, 8
 _ONE_PASS = ("classifier", "tagger", "encoder")  # A card's `kind`, if the model writes no text.
 
 # What this package reads from a card, with the types that each entry may have.
@@ -106,13 +107,18 @@ class ExportedModel:
         must_write_text(self.path, self.card)
         return self._each("text", texts)
 
+    def transcribe(self, recordings: Sequence[Recording]) -> list[str]:
+        """The text of each WAV file, given as a path or as its bytes. It warns as `translate`."""
+        must_write_text(self.path, self.card, hears=True)
+        return self._each("text", recordings)
+
     def classify(self, texts: Sequence[str]) -> list[Any]:
         """Each text's label, or a tagger's list with one for each word. It warns as `translate`."""
         if "labels" not in self.card:
             raise InputError("`classify` needs an export that was written with `labels`.")
         return self._each("label", texts)
 
-    def _each(self, output: str, texts: Sequence[str]) -> list[Any]:
+    def _each(self, output: str, texts: Sequence[Any]) -> list[Any]:
         answers = self.answers(texts)
         for status in sorted({answer["status"] for answer in answers} - {Status.OK, Status.EMPTY}):
             places = [at for at, answer in enumerate(answers) if answer["status"] == status]
@@ -125,7 +131,7 @@ class ExportedModel:
         return [answer[output] for answer in answers]
 
     def answers(
-        self, texts: Sequence[str], signature: str = DEFAULT, **options: Any
+        self, texts: Sequence[Any], signature: str = DEFAULT, **options: Any
     ) -> list[dict[str, Any]]:
         """Each text's outputs as plain Python, from as many requests as the limits call for.
 
@@ -133,11 +139,13 @@ class ExportedModel:
         gives for each word, or an encoder for each token, comes without its padding.
 
         Args:
-            texts: Any number of strings.
+            texts: Any number of strings; or of WAV files, if the export takes `audio`.
             signature: The one to call.
             **options: Its other inputs, each one value for all the texts.
         """
         called = self._signatures.get(signature)
+        if "audio" in self.card:
+            return self._heard(recording_list(texts), signature, options)
         is_text = not isinstance(texts, str) and all(isinstance(x, str | bytes) for x in texts)
         one_pass = self.card.get("kind") in _ONE_PASS
         if not is_text or (called and not one_pass and {"text", "status"} - called.outputs.keys()):
@@ -154,6 +162,18 @@ class ExportedModel:
             again = [at for at in batch[1:] if answers[at]["status"] == Status.OVER_LIMIT]
             waiting[:size] = again
         return [answers[at] for at in range(len(texts))]
+
+    def _heard(
+        self, recordings: list[Recording], signature: str, options: dict[str, Any]
+    ) -> list[dict[str, Any]]:
+        """A few at a time, which is always within the limits."""
+        answers = []
+        for first in range(0, len(recordings), _RECORDINGS):
+            files = as_files(recordings[first : first + _RECORDINGS])
+            columns = {name: [value] * len(files) for name, value in options.items()}
+            outputs = self(signature, audio=files, **columns)
+            answers += [_row(outputs, row, ()) for row in range(len(files))]
+        return answers
 
 
 def open_export(path: str | Path) -> tuple[Path, dict[str, Any]]:
@@ -198,7 +218,10 @@ def read_card(folder: Path) -> dict[str, Any]:
     return card
 
 
-def must_write_text(folder: Path, card: dict[str, Any]) -> None:
+def must_write_text(folder: Path, card: dict[str, Any], hears: bool = False) -> None:
+    if hears != ("audio" in card):
+        reads = "no audio" if hears else "audio, not text: use `transcribe`"
+        raise InputError(f"The export at {folder} reads {reads}.")
     if card.get("kind") in _ONE_PASS:
         raise InputError(
             f"The {card['kind']} at {folder} writes no text, so it cannot translate. Serve it, or "

@@ -1,0 +1,58 @@
+"""Print a line of text for each WAV file."""
+
+import argparse
+import logging
+import sys
+from pathlib import Path
+
+from keras_transformer.cli.arguments import add_model, add_speech
+from keras_transformer.cli.translators import open_answers
+from keras_transformer.errors import InputError
+from keras_transformer.status import REMARKS, Reply, Status
+from keras_transformer.text.recordings import MOST_BYTES, Recording
+
+_AT_ONCE = 2  # Each keeps a core busy, and more would only hold their lines back.
+_OWN_REMARKS: dict[int, str] = {
+    Status.EMPTY: "empty",
+    Status.SOURCE_CUT: "too long for the model, and only its start was transcribed",
+}
+log = logging.getLogger("keras_transformer")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model(parser)
+    parser.add_argument("recordings", nargs="+", metavar="WAV", help="- is standard input")
+    add_speech(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    names, unread = arguments.recordings, 0
+    recordings = list(map(_recording, names))  # A wrong name is told before the model is loaded.
+    answer, _ = open_answers(arguments, hears=True)
+    for first in range(0, len(names), _AT_ONCE):
+        replies = answer(recordings[first : first + _AT_ONCE], first)
+        for name, reply in zip(names[first:], replies, strict=False):
+            _report(name, reply)
+            unread += reply.status == Status.BAD_AUDIO
+            line = " ".join(reply.translations[0].text.splitlines())
+            sys.stdout.buffer.write(f"{line}\n".encode())
+        sys.stdout.buffer.flush()
+    if unread:
+        raise InputError(f"{unread} of {len(names)} files could not be read, and got blank lines.")
+
+
+def _recording(name: str) -> Recording:
+    if name == "-":
+        return sys.stdin.buffer.read(MOST_BYTES + 1)
+    path = Path(name).expanduser()
+    if path.is_dir() or not path.exists():
+        raise InputError(f"There is no file at {name}.")
+    return path
+
+
+def _report(name: str, reply: Reply) -> None:
+    if reply.status != Status.OK:
+        remark = (REMARKS | _OWN_REMARKS).get(reply.status, f"given status {reply.status:d}")
+        log.warning("%s was %s", name, remark)
+    if reply.translations[0].truncated:
+        log.warning("%s: the text was cut at its length cap (--max-length)", name)
