@@ -13,6 +13,7 @@ from keras import ops
 
 from keras_transformer.backend import kernels, loops
 from keras_transformer.backend.cross_entropy import cross_entropy
+from keras_transformer.backend.packed import weights_in_use
 from keras_transformer.backend.tensors import HAS_DYNAMIC_GRAPHS, Tensor
 from keras_transformer.decoding.instruction import with_language
 from keras_transformer.decoding.options import LONGEST, DecodingOptions, spelled_out
@@ -257,7 +258,7 @@ class Engine:
             return function(job)
         source, trims = self.replay.source, self.trims_sources
         # Read once, out here: pieces that touched variables would have to wait for each other.
-        weights = [(weight, ops.copy(weight)) for weight in self.replay.model.weights]
+        weights = [(weight, ops.copy(weight)) for weight in weights_in_use(self.replay.model)]
 
         def on_piece(piece: Job) -> Any:
             if trims:

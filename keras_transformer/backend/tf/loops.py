@@ -91,7 +91,7 @@ def with_packed_captures(traced: Any) -> Callable[[Any], Any]:
     travel in a few containers, which copy nothing and are opened by one op each.
     """
     captures = traced.captured_inputs
-    places = [at for at, tensor in enumerate(captures) if tensor.dtype.is_floating]
+    places = [at for at, x in enumerate(captures) if x.dtype.is_floating or x.dtype.is_quantized]
     groups = [places[at : at + _PER_CONTAINER] for at in range(0, len(places), _PER_CONTAINER)]
     packed = [tf.experimental.Optional.from_value(tuple(captures[at] for at in g)) for g in groups]
 

@@ -34,24 +34,27 @@ class Int8Matrix:
         ]
 
     def product(self, bias: Any = None) -> Function:
-        values, steps, offsets = map(tf.convert_to_tensor, self.variables)
+        values, steps, offsets = self._read()
         return _affine(values, steps, offsets, bias)
 
     @staticmethod
     def joint_product(parts: Sequence[Any], scales: Sequence[float], bias: Any) -> Function:
-        values, steps, offsets = zip(*(part.variables for part in parts), strict=True)
-        scaled = [tf.multiply(x, scale) for x, scale in zip(steps, scales, strict=True)]
+        values, steps, offsets = zip(*(part._read() for part in parts), strict=True)
+        scaled = [x * scale for x, scale in zip(steps, scales, strict=True)]
         return _affine(tf.concat(values, 1), tf.concat(scaled, 0), tf.concat(offsets, 0), bias)
 
     def take(self, ids: tf.Tensor) -> tf.Tensor:
-        values, steps, _ = self.variables
+        values, steps, _ = self._read()
         columns = tf.gather(values, ids, axis=1)
         rows = tf.transpose(columns, [*range(1, columns.shape.rank), 0])
         return tf.cast(rows, tf.float32) * tf.expand_dims(tf.gather(steps, ids), -1)
 
     def whole(self) -> tf.Tensor:
-        values, steps, _ = map(tf.convert_to_tensor, self.variables)
+        values, steps, _ = self._read()
         return tf.cast(values, tf.float32) * steps
+
+    def _read(self) -> list[tf.Tensor]:
+        return list(map(tf.convert_to_tensor, self.variables))
 
 
 def _steps(matrix: np.ndarray) -> np.ndarray:
