@@ -53,7 +53,8 @@ def _source(model: Seq2Seq, options: DecodingOptions, inputs: Arrays) -> Arrays:
         return {"source": read_wav(inputs["audio"][0], front_end.sample_rate)[None]}
     if replay.decoder_only or model.source_tokenizer is None:
         return replay.sample
-    ids = [ids for ids, _ in model.translator.source_ids(list(inputs["text"]), options)]
+    texts = [text.decode() for text in inputs["text"]]
+    ids = [ids for ids, _ in model.translator.source_ids(texts, options)]
     return {"source": pad_rows(ids, replay.source.pad_value, replay.source.inputs["source"].dtype)}
 
 

@@ -68,9 +68,11 @@ class Int8Weights:
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
-        values = [(w, self._stand_ins[id(w)]) for w in self._weights if id(w) in self._stand_ins]
         with contextlib.ExitStack() as stack:
-            stack.enter_context(keras.StatelessScope(values, initialize_variables=False))
+            scope = stack.enter_context(keras.StatelessScope(initialize_variables=False))
+            for weight in self._weights:  # Its constructor would widen them, into constants.
+                if id(weight) in self._stand_ins:
+                    scope.add_update((weight, self._stand_ins[id(weight)]))
             stack.callback(PACKED.reset, PACKED.set({id(x): m for x, m in self._layers}))
             for layer, _ in self._layers:
                 if (call := _CALLS.get(type(layer).call)) and "call" not in vars(layer):
