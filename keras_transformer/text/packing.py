@@ -45,7 +45,7 @@ class PackedStore:
         self._file.write(ids.tobytes())
         self.tokens += len(ids)
         self.text_bytes += len(data)
-        self._unknown += np.count_nonzero(ids == tokenizer.unknown_id)
+        self._unknown += int(np.count_nonzero(ids == tokenizer.unknown_id))
         self._unknown += sum(map(data.count, tokenizer.unknown_bytes))
 
     def __len__(self) -> int:

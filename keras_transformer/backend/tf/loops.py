@@ -113,6 +113,7 @@ def in_pieces(
     sizes: tf.Tensor,
     most_rows: int,
     most_size: int,
+    *,
     only_equal: bool = False,
 ) -> Any:
     """`function(batch)` for nests of tensors whose rows are independent.

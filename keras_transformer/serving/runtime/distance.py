@@ -17,7 +17,8 @@ _WIDEST_GAP = 0.25
 
 
 def write_model_answers(folder: Path, outputs: Outputs) -> None:
-    np.savez(folder / MODEL_ANSWERS, **{name: _plain(x) for name, x in outputs.items()})
+    arrays = {name: _plain(x) for name, x in outputs.items()}
+    np.savez(folder / MODEL_ANSWERS, allow_pickle=False, **arrays)
 
 
 def distance(folder: Path, card: dict[str, Any], served: Outputs) -> dict[str, float]:

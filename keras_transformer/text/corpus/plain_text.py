@@ -4,6 +4,7 @@ import io
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 from keras_transformer.errors import InputError
 from keras_transformer.text.corpus.lines import decoded, nfc, not_text
@@ -51,7 +52,7 @@ def read_text(
     Raises:
         InputError: A file cannot be read, is not text, or is blank.
     """
-    paths = path if isinstance(path, list | tuple) else [path]
+    paths: Sequence[Any] = path if isinstance(path, list | tuple) else [path]
     if not (files := [File.find(each, encoding) for each in paths]):
         raise InputError("expected one or more paths of text files")
     for file in files:

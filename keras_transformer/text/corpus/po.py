@@ -190,7 +190,8 @@ def _parse(file: File, entry: dict[int, str]) -> _Message:
         *_, message = pofile.read_po("\n".join(lines).split("\n"), _six_forms(), abort_invalid=True)
     except pofile.PoFileError as error:
         raise InputError(f"{file}, entry at line {min(entry)}: {cause(error)}") from None
-    ids, targets = ([p] if isinstance(p, str) else list(p) for p in (message.id, message.string))
+    sides = message.id, message.string or ""
+    ids, targets = ([side] if isinstance(side, str) else list(side) for side in sides)
     return _Message(entry, [ids[0][1:], *ids[1:]], targets[: keywords.count("msgstr")])
 
 

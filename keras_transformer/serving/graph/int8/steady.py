@@ -54,10 +54,14 @@ def _is_unsteady(node: Any, nodes: Nodes) -> bool:
     if node.op not in _PRODUCTS:
         return False
     left, right = (_shape(tensor, nodes) for tensor in (node.input[0], node.input[-1]))
-    return -1 in right[1:] and not _is_exempt(node, left, right, nodes)
+    return -1 in right[1:] and not _is_steady_step(left, right)
 
 
-def _is_exempt(node: Any, left: list[int], right: list[int], nodes: Nodes) -> bool:
+def _is_steady_step(left: list[int], right: list[int]) -> bool:
+    """Whether it is one query's product that sums over no padding, and so may stay fast.
+
+    It sums over a head's width, or over the target's cache. The source's keys have a fifth axis.
+    """
     return left[-2] == 1 and (left[-1] > 0 or len(right) == 4)
 
 
@@ -67,9 +71,9 @@ def _producer(tensor: str) -> str:
 
 def _shape(tensor: str, nodes: Nodes) -> list[int]:
     """-1 stands for a size that is not known. A scalar counts as one number."""
-    node, index = nodes.get(_producer(tensor)), int([0, *tensor.split(":")[2:]][-1])
-    known = node is not None and "_output_shapes" in node.attr
-    shape = node.attr["_output_shapes"].list.shape[index] if known else None
-    if shape is None or shape.unknown_rank:
+    name, *output = tensor.split(":")  # "node:output:index", or an argument's bare name.
+    node = nodes.get(name)
+    if node is None or "_output_shapes" not in node.attr:
         return [-1, -1]
-    return [dim.size for dim in shape.dim] or [1]
+    shape = node.attr["_output_shapes"].list.shape[int(output[-1]) if output else 0]
+    return [-1, -1] if shape.unknown_rank else [dim.size for dim in shape.dim] or [1]
