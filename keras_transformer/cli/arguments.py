@@ -63,6 +63,8 @@ def add_model(parser: argparse.ArgumentParser) -> None:
     add_options(group, _DECODING)
     words = r"end an output before this text; may repeat; understands \n, \r, \t and \\"
     group.add_argument("--stop", action="append", type=_unescaped, metavar="TEXT", help=words)
+    words = "translate each sentence of a text by itself, and keep the text's layout"
+    group.add_argument("--split-sentences", action=argparse.BooleanOptionalAction, help=words)
 
 
 def _unescaped(text: str) -> str:
@@ -74,7 +76,7 @@ def add_speech(parser: argparse.ArgumentParser) -> None:
 
 
 def decoding_options(arguments: argparse.Namespace) -> dict[str, Any]:
-    return given(arguments, [*_DECODING, *SPEECH, "n_best", "stop"])
+    return given(arguments, [*_DECODING, *SPEECH, "n_best", "stop", "split_sentences"])
 
 
 def add_corpus(parser: argparse.ArgumentParser, dev: bool = False) -> None:

@@ -40,8 +40,8 @@ def open_model(name: str, needs_text: bool = True) -> "Seq2Seq":
 
 def open_answers(
     arguments: argparse.Namespace, show: Show | None = None, hears: bool = False
-) -> tuple[Replies, int]:
-    """The function, and the limit on a source. With `hears`, it takes WAV files."""
+) -> tuple[Replies, str]:
+    """The function, and what to say of a source that it cuts. With `hears`, it takes WAV files."""
     options, name = decoding_options(arguments), arguments.model
     export = model_export(local_path(name))
     return _export(export, options, hears) if export else _model(name, options, show, hears)
@@ -54,23 +54,29 @@ def open_replies(
 
     `show` is given each answer as it is made, but only by a language model that is no export.
     """
-    answer, limit = open_answers(arguments, show)
+    answer, cut_to = open_answers(arguments, show)
     lines_before = 0
 
     def numbered(texts: Sequence[str]) -> list[Reply]:
         nonlocal lines_before
         replies = answer(texts, lines_before)
         for line, reply in enumerate(replies if warn else (), lines_before + 1):
-            _report(line, reply, limit)
+            _report(line, reply, cut_to)
         lines_before += len(texts)
         return replies
 
     return numbered
 
 
-def _report(line: int, reply: Reply, limit: int) -> None:
+def _cut_to(tokens: int, splits: bool) -> str:
+    if splits:
+        return f"is too long, or has a sentence of over {tokens} tokens, and was cut"
+    return f"is too long, and was cut to {tokens} tokens"
+
+
+def _report(line: int, reply: Reply, cut_to: str) -> None:
     if reply.status == Status.SOURCE_CUT:
-        log.warning("line %d is too long, and was cut to %d tokens", line, limit)
+        log.warning("line %d %s", line, cut_to)
     elif reply.status not in (Status.OK, Status.EMPTY):
         remark = REMARKS.get(reply.status, f"answered with status {reply.status:d}")
         log.warning("line %d was %s", line, remark)
@@ -80,7 +86,7 @@ def _report(line: int, reply: Reply, limit: int) -> None:
 
 def _model(
     name: str, options: dict[str, Any], show: Show | None, hears: bool
-) -> tuple[Replies, int]:
+) -> tuple[Replies, str]:
     model = open_model(name, needs_text=not hears)
     if hears:
         model.translator.front_end()
@@ -98,10 +104,10 @@ def _model(
             replies.append(stream.reply)
         return replies
 
-    return answer, model.translator.source_limit(settings)
+    return answer, _cut_to(model.translator.source_limit(settings), settings.split_sentences)
 
 
-def _export(path: Path, options: dict[str, Any], hears: bool) -> tuple[Replies, int]:
+def _export(path: Path, options: dict[str, Any], hears: bool) -> tuple[Replies, str]:
     # These need no Keras.
     from keras_transformer.serving.runtime.exported import ExportedModel, must_write_text, read_card
 
@@ -120,12 +126,13 @@ def _export(path: Path, options: dict[str, Any], hears: bool) -> tuple[Replies, 
     def answer(texts: Sequence[str], first: int) -> list[Reply]:
         return list(map(reply, exported.answers(texts, signature, **inputs)))
 
-    return answer, exported.card["decoding"]["max_source_length"]
+    fixed = card["decoding"]
+    return answer, _cut_to(fixed["max_source_length"], fixed.get("split_sentences", False))
 
 
 def _signature_for(card: dict[str, Any], options: dict[str, Any]) -> tuple[str, dict[str, Any]]:
     """The signature that can honour the flags, and its other inputs."""
-    fixed = card["decoding"]
+    fixed = {"split_sentences": False, **card["decoding"]}
     searches = all(fixed.get(name) is None for name in _SAMPLING)
     if options.get("temperature") == 0 and searches and fixed["beam_size"] == 1:  # It is greedy.
         options = {name: x for name, x in options.items() if name not in (*_SAMPLING, "beam_size")}

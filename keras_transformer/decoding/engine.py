@@ -115,7 +115,7 @@ def graph_options(options: DecodingOptions) -> DecodingOptions:
     """Without what `task_rows` turns into tensors. Equal results can share a compiled search."""
     usual = DecodingOptions()
     names = ["max_length", "max_length_ratio", "min_length", "max_source_length", "length_penalty"]
-    names += ["repetition_penalty", "top_p", "seed", "language", "task"]
+    names += ["repetition_penalty", "top_p", "seed", "language", "task", "split_sentences"]
     changes = {name: getattr(usual, name) for name in names}
     return spelled_out(options).replace(**changes, temperature=1.0 if options.samples else None)
 

@@ -65,6 +65,8 @@ class Limits:
         text_bytes = _BYTES_PER_TOKEN * max(source, output // 4, _LEAST_OUTPUT)
         hears = replay.source.front_end is not None
         worst_rows = _RECORDINGS if hears else MERGED_ROWS
+        if options.split_sentences:  # A row's bytes can then fill many sources.
+            worst_rows *= text_bytes // source
         return cls(
             text_bytes=text_bytes,
             source_tokens=source,
@@ -113,7 +115,7 @@ def allowed_lengths(
     lengths = lengths + prefix
     xp, span = ledger.xp, float(max(_model_width(replay), _ATTENTION_SPAN))
     lengths, caps, size, rows = (
-        xp.array(x, "float32") for x in (lengths, caps, ledger.size, xp.maximum(ledger.count, 1))
+        xp.array(x, "float32") for x in (lengths, caps, ledger.size, ledger.crowd)
     )
 
     def cost(steps: Any, read: Any) -> Any:  # A step attends to the source and to the output.

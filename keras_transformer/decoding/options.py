@@ -49,6 +49,8 @@ class DecodingOptions:
         repetition_penalty: Multiplies the log-probability of a token that has already occurred.
         stop: Strings, of up to 256 bytes in all. An output ends as soon as it holds one, and its
             text is cut before it.
+        split_sentences: Translates each sentence of a text by itself, and keeps its line breaks,
+            indents and bullets. The lengths above then hold for each sentence.
         temperature: Divides log-probabilities before sampling. 0 is greedy search, whatever the
             beam's size, `top_k` and `top_p`.
         top_k: Samples among this many likeliest tokens.
@@ -71,6 +73,7 @@ class DecodingOptions:
     no_repeat_ngram_size: int | None = None
     repetition_penalty: float = 1.0
     stop: tuple[str, ...] = ()
+    split_sentences: bool = False
     temperature: float | None = None
     top_k: int | None = None
     top_p: float | None = None
@@ -96,6 +99,11 @@ class DecodingOptions:
         elif self.n_best > 1:
             raise InputError(
                 f"temperature=0 is greedy search, with one output. Received: n_best={self.n_best}"
+            )
+        check_choice("split_sentences", self.split_sentences, (False, True))
+        if self.stop and self.split_sentences:
+            raise InputError(
+                "`stop` ends one output, and `split_sentences` writes many. Choose one."
             )
         for name, most in _MOST.items():
             self._check_range(name, -1, most, f"at most {most:,}")

@@ -31,13 +31,12 @@ class TextReader:
     strings: Strings
     ledger: Ledger
 
-    def text(
-        self, text: Text, tokenizer: Any, limit: int, keeps_end: bool = False, *, strips: bool
-    ) -> tuple[Ids, Tensor, Tensor]:
-        """Each text's ids, up to `limit` + 1; whether it had too many bytes; and what was read."""
+    def cleaned(
+        self, text: Text, keeps_end: bool = False, *, strips: bool
+    ) -> tuple[Tensor, Tensor]:
+        """Each text as valid UTF-8 without a NUL, and whether it had too many bytes."""
         ledger, xp, strings = self.ledger, self.ledger.xp, self.strings
-        strip = strings.strip if strips else lambda texts: texts
-        texts = strip(text.strings)
+        texts = strings.strip(text.strings) if strips else text.strings
         whole = strings.sizes(texts)
         sizes = xp.minimum(whole, self.limits.text_bytes)
         ledger.ration(sizes, self.limits.request_bytes)
@@ -46,17 +45,27 @@ class TextReader:
 
         valid = strings.repair(texts)
         clean = strings.replace(valid, r"\x00", " ")
-        kept = slice(-limit - 1, None) if keeps_end else slice(limit + 1)
-        ids = Ids(*strings.encode(tokenizer, strip(clean), kept))
-
-        if tokenizer.unknown_id is not None:
-            ledger.note(ids.holds(tokenizer.unknown_id), Status.UNKNOWN_TEXT)
-        if tokenizer.unknown_bytes:
-            ledger.note(strings.holds(clean, tokenizer.unknown_bytes), Status.UNKNOWN_TEXT)
         ledger.note(clean != valid, Status.NUL)
         ledger.note(valid != texts, Status.INVALID_UTF8)
-        ledger.size += xp.minimum(sizes, ids.lengths + _SPARE_TOKENS)
-        return ids, whole > sizes, clean
+        return clean, whole > sizes
+
+    def text(
+        self, text: Text, tokenizer: Any, limit: int, keeps_end: bool = False, *, strips: bool
+    ) -> tuple[Ids, Tensor, Tensor]:
+        """Each text's ids, up to `limit` + 1; whether it had too many bytes; and what was read."""
+        ledger, strings = self.ledger, self.strings
+        before = ledger.status
+        clean, cut = self.cleaned(text, keeps_end, strips=strips)
+        kept = slice(-limit - 1, None) if keeps_end else slice(limit + 1)
+        ids = Ids(*strings.encode(tokenizer, strings.strip(clean) if strips else clean, kept))
+
+        sound = ledger.status == before  # Bad bytes are the likelier cause of an unknown word.
+        if tokenizer.unknown_id is not None:
+            ledger.note(sound & ids.holds(tokenizer.unknown_id), Status.UNKNOWN_TEXT)
+        if tokenizer.unknown_bytes:
+            ledger.note(sound & strings.holds(clean, tokenizer.unknown_bytes), Status.UNKNOWN_TEXT)
+        ledger.size += ledger.xp.minimum(strings.sizes(text.strings), ids.lengths + _SPARE_TOKENS)
+        return ids, cut, clean
 
 
 @dataclasses.dataclass(frozen=True)

@@ -15,6 +15,7 @@ from keras_transformer.decoding.audio.samples import Audio
 from keras_transformer.decoding.engine import Job, task_rows, within_table
 from keras_transformer.decoding.limits import Limits, allowed_lengths, work
 from keras_transformer.decoding.options import DecodingOptions
+from keras_transformer.decoding.passages import Passages
 from keras_transformer.decoding.reading import Arrays, Reader, Text
 from keras_transformer.decoding.replay.replay import Replay
 from keras_transformer.decoding.rows import Ids, Ledger
@@ -36,6 +37,7 @@ class Request(NamedTuple):
     max_length: Tensor = None  # These two replace the options. A length of 0 does not.
     length_penalty: Tensor = None
     n_best: Tensor = None  # How many of the options' `n_best` will be read. Fewer take less time.
+    crowd: Tensor = None  # Replaces `Ledger.crowd`.
 
 
 class Answer(NamedTuple):
@@ -78,6 +80,24 @@ class Pipeline:
     engine: CallsEngine
 
     def answer(self, request: Request, options: DecodingOptions, as_text: bool) -> Answer:
+        if options.split_sentences and isinstance(request.source, Text):
+            return self._answer_by_sentence(request, options)
+        return self._answer(request, options, as_text)
+
+    def _answer_by_sentence(self, request: Request, options: DecodingOptions) -> Answer:
+        request, reader = self.open(request)
+        assert isinstance(request.source, Text)
+        passages = Passages(request.source, reader)
+        sentences = Request(
+            passages.sentences,
+            passages.for_the_first(request.target) if isinstance(request.target, Text) else None,
+            passages.seeds(request.seed),
+            *map(passages.for_each, (request.max_length, request.length_penalty, request.n_best)),
+            crowd=passages.crowd,
+        )
+        return Answer(*passages.joined(*self._answer(sentences, options, as_text=True)))
+
+    def _answer(self, request: Request, options: DecodingOptions, as_text: bool) -> Answer:
         job, own_lengths, ledger = self.prepare(request, options)
         outcome = self.engine.search(job, options, own_lengths)
         return self.conclude(job, outcome, ledger, options, as_text)
@@ -104,7 +124,9 @@ class Pipeline:
         if budget := self.limits.work_budget:
             allowed = allowed_lengths(self.replay, options, budget, lengths, usual, ledger, rows)
             rows["stop_length"] = ledger.xp.minimum(rows["max_length"], allowed)
-        self._ration(lengths + rows["max_length"], ledger)
+        # A row may hold hundreds of sentences, so each counts for no more than its budget allows.
+        longest = rows["stop_length" if options.split_sentences else "max_length"]
+        self._ration(lengths + longest, ledger)
 
         # 3. The rows that are left are searched.
         return *self._job(source, rows, ledger), ledger
@@ -153,6 +175,7 @@ class Pipeline:
         first = next(part for part in tree.flatten(request) if part is not None)
         ledger = Ledger(first, self.limits.request_rows, skips_empty)
         head = tree.map_structure(lambda x: x if x is None else x[: ledger.count], request)
+        ledger.crowd = ledger.crowd if head.crowd is None else head.crowd
         tokenizers = self.source_tokenizer, self.tokenizer
         return head, Reader(self.limits, self.strings, ledger, self.replay, *tokenizers)
 

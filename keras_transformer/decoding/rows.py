@@ -90,6 +90,7 @@ class Ledger:
     Attributes:
         count: The rows that are looked at. Those past the `limit` on rows are not.
         size: How much each row has sent, in tokens. It sets the row's budget of work.
+        crowd: Among how many rows the request's floor of work is shared.
     """
 
     def __init__(self, any_input: Tensor, limit: int, skips_empty: bool = True) -> None:
@@ -97,6 +98,7 @@ class Ledger:
         self._skips_empty = skips_empty
         self._total = xp.shape(any_input)[0]
         self.count = xp.minimum(self._total, limit)
+        self.crowd = xp.maximum(self.count, 1)
         self.size = xp.zeros([self.count], "int32")
         self.status = xp.zeros([self.count], "int32")
         self.wanted = xp.ones([self.count], "bool")

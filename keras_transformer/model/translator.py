@@ -32,7 +32,7 @@ from keras_transformer.text.tokenizers.base import BaseTokenizer
 
 _REQUEST_ROWS, _REQUEST_TOKENS = 512, 2**24  # Texts are padded together, and so are their outputs.
 _AT_THE_CAP = "not finished at the length cap (raise `max_length`)"
-_REQUEST_RECORDINGS = 8
+_REQUEST_RECORDINGS, _SENTENCE_BYTES = 8, 64
 _SEED_STRIDE = 0x9E3779B1  # Odd and large: neighbouring seeds share no row's seed.
 
 
@@ -68,6 +68,10 @@ class Translator:
             return self.assets.source_tokenizer or self.assets.tokenizer
         return self.assets.tokenizer if self.replay.decoder_only else None
 
+    @property
+    def _is_text_to_text(self) -> bool:
+        return self.source_tokenizer is not None and self.assets.tokenizer is not None
+
     def front_end(self) -> LogMel:
         if self.replay.source.front_end is None:
             raise InputError("This model reads no audio: its source does not begin with `LogMel`.")
@@ -84,6 +88,8 @@ class Translator:
             )
         if options.stop and self.assets.tokenizer is None:
             raise InputError("`stop` looks for text, and this model has no tokenizer.")
+        if options.split_sentences and (self.replay.decoder_only or not self._is_text_to_text):
+            raise InputError("`split_sentences` needs a model that translates from text to text.")
         self.replay.instruction.check(options)
         usual = DecodingOptions.max_source_length
         if "max_source_length" not in changes and options.max_source_length == usual:
@@ -121,6 +127,8 @@ class Translator:
     def pieces(self, source: Any, prefix: str | None, changes: dict[str, Any]) -> Iterator[str]:
         """The text is read, and any fault in it reported, before the first piece is asked for."""
         options = self.options(changes)
+        if options.split_sentences:  # Its sentences are searched together, and end together.
+            return iter(self.best_texts([source], None if prefix is None else [prefix], changes))
         stream = self.stream(source, prefix, options)
         self._report([stream.status], options)
 
@@ -161,7 +169,10 @@ class Translator:
         each = options.n_best * (options.max_length or 1024)
         step = max(min(_REQUEST_ROWS, _REQUEST_TOKENS // each), 1)
         step = min(step, _REQUEST_RECORDINGS) if isinstance(source, Audio) else step
-        for rows in np.split(order, range(step, count, step)):
+        turns = np.arange(count) // step
+        if options.split_sentences:  # Bytes then say how many rows there will be.
+            turns += np.cumsum(sizes[order]) // (step * _SENTENCE_BYTES)
+        for rows in np.split(order, np.flatnonzero(np.diff(turns)) + 1):
             part = tree.map_structure(lambda x, rows=rows: x if x is None else x[rows], request)
             answer = pipeline.answer(part, options, as_text=True)
             replies.update(zip(rows.tolist(), answer.replies(), strict=True))
@@ -306,6 +317,8 @@ class Translator:
         if options:
             limit = self.source_limit(options)
             remarks[Status.SOURCE_CUT] = f"cut to {limit} tokens (`max_source_length`)"
+        if options and options.split_sentences:
+            remarks[Status.SOURCE_CUT] = f"cut: too long, or with a sentence of over {limit} tokens"
         hears = self.replay.source.front_end is not None
         if options and hears:
             remarks[Status.SOURCE_CUT] = f"cut to {self.seconds_limit(options):g} s"

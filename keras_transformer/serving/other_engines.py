@@ -53,7 +53,13 @@ def new_folder(folder: Path) -> Iterator[Path]:
         shutil.rmtree(staged, ignore_errors=True)
 
 
-def refuse_stop(engine: str, options: DecodingOptions) -> None:
+def refuse_work_on_text(engine: str, options: DecodingOptions) -> None:
+    """Those engines see only ids."""
+    if options.split_sentences:
+        raise InputError(
+            f"{engine} cannot split sentences. Unset `split_sentences`, also in `model.decoding`, "
+            "or write a SavedModel, which can."
+        )
     if options.stop:
         raise InputError(
             f"{engine} cannot end an output at `stop`={list(options.stop)}. Unset it, also in "

@@ -5,11 +5,11 @@ bytes in both, here in a NumPy array of objects.
 """
 
 import itertools
-import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
+import regex
 
 from keras_transformer.backend.tensors import Tensor
 from keras_transformer.text.tokenizers.base import BaseTokenizer, text_list
@@ -41,8 +41,20 @@ class Strings:
         return np.array([text.decode(errors="replace").encode() for text in texts], object)
 
     def replace(self, texts: Tensor, pattern: str, by: str) -> Tensor:
-        """`pattern` must mean the same to Python's `re` and to TensorFlow's RE2."""
-        return np.array([re.sub(pattern, by, text.decode()).encode() for text in texts], object)
+        """`pattern` must mean the same to the `regex` library and to TensorFlow's RE2."""
+        return np.array([regex.sub(pattern, by, text.decode()).encode() for text in texts], object)
+
+    def split(self, texts: Tensor, at: str, most: int) -> tuple[Tensor, Tensor]:
+        """The pieces of all rows, up to `most` of each, and the row that each piece is from."""
+        rows = [text.split(at.encode(), most - 1) for text in texts]
+        owners = np.repeat(np.arange(len(rows), dtype="int32"), list(map(len, rows)))
+        return np.array(list(itertools.chain(*rows)), object), owners
+
+    def join(self, pieces: Tensor, owners: Tensor, count: int, by: str) -> Tensor:
+        """Undoes `split` in each column: from `[pieces, n]` to `[count, n]`."""
+        rows = np.split(pieces, np.searchsorted(owners, np.arange(count)))[1:]
+        joined = [by.encode().join(column) for row in rows for column in row.T]
+        return np.array(joined, object).reshape(count, pieces.shape[1])
 
     def holds(self, texts: Tensor, wanted: bytes) -> Tensor:
         """Whether any of those bytes occurs."""

@@ -45,7 +45,7 @@ def export_ctranslate2(
     check_choice("quantization", quantization, (None, *QUANTIZATIONS))
     import_extra("ctranslate2", "ctranslate2", "This export")
     model = model if isinstance(model, Seq2Seq) else Seq2Seq.from_model(model)
-    other_engines.refuse_stop("CTranslate2", model.decoding)
+    other_engines.refuse_work_on_text("CTranslate2", model.decoding)
     layout = read_layout(model)
     check_options(layout)
     folder = local_path(path)

@@ -31,6 +31,13 @@ class GraphStrings(Strings):
     def replace(self, texts: tf.Tensor, pattern: str, by: str) -> tf.Tensor:
         return tf.strings.regex_replace(texts, pattern, by)
 
+    def split(self, texts: tf.Tensor, at: str, most: int) -> tuple[tf.Tensor, tf.Tensor]:
+        pieces = tf.strings.split(texts, at, maxsplit=most - 1)
+        return pieces.values, tf.cast(pieces.value_rowids(), tf.int32)
+
+    def join(self, pieces: tf.Tensor, owners: tf.Tensor, count: Any, by: str) -> tf.Tensor:
+        return tf.strings.unsorted_segment_join(pieces, owners, count, by)
+
     def holds(self, texts: tf.Tensor, wanted: bytes) -> tf.Tensor:
         letters = tf.strings.bytes_split(texts)
         found = tf.reduce_any(letters.values[:, None] == [bytes([x]) for x in wanted], axis=1)
