@@ -1,6 +1,7 @@
 import contextlib
 import fcntl
 import os
+import signal
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 # The models are tiny and the tests run side by side, so more threads would only spin.
@@ -12,6 +13,9 @@ import pytest
 
 import keras_transformer as kt
 from tests import support
+
+# A shell has its background jobs ignore Ctrl-C, and tests send it to themselves and their children.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 if support.ON_TENSORFLOW:
     import tensorflow as tf

@@ -92,7 +92,9 @@ class Pipeline:
             passages.sentences,
             passages.for_the_first(request.target) if isinstance(request.target, Text) else None,
             passages.seeds(request.seed),
-            *map(passages.for_each, (request.max_length, request.length_penalty, request.n_best)),
+            max_length=passages.for_each(request.max_length),
+            length_penalty=passages.for_each(request.length_penalty),
+            n_best=passages.for_each(request.n_best),
             crowd=passages.crowd,
         )
         return Answer(*passages.joined(*self._answer(sentences, options, as_text=True)))

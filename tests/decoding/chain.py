@@ -8,6 +8,7 @@ from keras import ops, tree
 
 import keras_transformer as kt
 from keras_transformer.decoding.engine import search, task_rows, width_of
+from keras_transformer.decoding.instruction import Instruction
 from keras_transformer.decoding.rows import Ids
 from keras_transformer.decoding.search.task import Task
 from tests.reference import log_softmax
@@ -17,7 +18,9 @@ VOCAB = 5
 
 
 def make_task(options, seeds, forced=None, **own):
-    no_model = types.SimpleNamespace(decoder_only=False, max_target_length=None)
+    no_model = types.SimpleNamespace(
+        decoder_only=False, max_target_length=None, adds_start=True, instruction=Instruction()
+    )
     rows = task_rows(no_model, options, 0 * seeds, forced, seeds) | own
     tensors = tree.map_structure(ops.convert_to_tensor, rows)
     return Task(options, PAD, START, END, int(rows["max_length"].max()), **tensors)

@@ -127,7 +127,8 @@ def test_any_function_can_be_published(tmp_path):
     spec = tf.TensorSpec([None], tf.float32, "x")
     scale = tf.function(lambda x: {"y": x * factor}).get_concrete_function(spec)
     warm_up = [WarmUp("serving_default", {"x": np.array([2.0], "float32")})]
-    servable = publish.Servable({"serving_default": scale}, [factor], [], warm_up, {}, 8, 64)
+    card = {"kind": "encoder", "limits": {"request_rows": 64}}
+    servable = publish.Servable({"serving_default": scale}, [factor], [], warm_up, card, 8, 64)
     version = publish.publish(tmp_path, lambda _: servable, lambda _, wait: seen.append(wait()))
     assert seen[0].outputs["serving_default"]["y"].tolist() == [6.0]
     assert kt.ExportedModel(version)(x=[1.0, 5.0])["y"].tolist() == [3.0, 15.0]
