@@ -188,3 +188,18 @@ def in_pieces(function: Callable[[Any], Any], batch: Any, sizes: Tensor, *most: 
     from keras_transformer.backend.tf import loops
 
     return loops.in_pieces(function, batch, sizes, *most)
+
+
+def check_shapes(function: Callable[..., Any], *arguments: Any) -> None:
+    """Raises if TensorFlow can tell from these arguments' shapes that the call must fail.
+
+    Running it does not always tell. Given an input that is one short of a convolution's window,
+    oneDNN raises no error, and returns stale memory in the input's shape.
+    """
+    if NAME == "tensorflow":
+        import tensorflow as tf
+
+        def run(*tensors: Any) -> None:  # What it returns need not be tensors.
+            function(*tensors)
+
+        tf.function(run, autograph=False).get_concrete_function(*arguments)

@@ -84,7 +84,11 @@ class Subsampling(BaseLayer):
     def _convolve(self, inputs: Tensor, real: Tensor) -> Tensor:
         before = (self._window - 1) // 2
         zeroed = ops.where(real[:, :, None], inputs, ops.zeros_like(inputs))
-        return self.convolution(_pad_time(zeroed, before, self._window - 1 - before))
+        padded, layer = _pad_time(zeroed, before, self._window - 1 - before), self.convolution
+        sums = layer.convolution_op(padded, layer.kernel)
+        # For a batch of no rows, oneDNN returns the input's shape.
+        batch, time, _ = ops.shape(inputs)
+        return ops.reshape(sums, (batch, -(-time // self.stride), layer.filters)) + layer.bias
 
     def _pool(self, inputs: Tensor, real: Tensor) -> Tensor:
         pool, ignored = (ops.max_pool, -1e38) if self.kind == "max" else (ops.average_pool, 0.0)

@@ -156,10 +156,11 @@ def shortening(layer, features=False):
     ("layer", "least"),
     [
         (lambda: keras.layers.Conv1D(8, 9, strides=2), 9),
+        (lambda: keras.layers.Conv1D(WIDTH, 4), 4),  # oneDNN takes 3, and returns stale memory.
         (lambda: keras.layers.MaxPooling1D(4), 4),
         (lambda: keras.layers.Conv1D(8, 3, strides=16, padding="same"), 1),
     ],
-    ids=["valid", "pooling", "wide stride"],
+    ids=["valid", "as wide as its input", "pooling", "wide stride"],
 )
 def test_a_source_too_short_for_the_encoder_is_padded(layer, least):
     model, short = shortening(layer()), padded_ids([2])

@@ -9,6 +9,7 @@ import keras
 import numpy as np
 from keras import ops, tree
 
+from keras_transformer.backend.loops import check_shapes
 from keras_transformer.backend.tensors import Tensor, is_float, nested_layers
 from keras_transformer.decoding.replay.graph import Call, Graph, Values
 from keras_transformer.decoding.replay.inputs import Arrays, SourceInputs, position_limit
@@ -124,7 +125,7 @@ class Probe:
         self._full = self._full_pass(self._padded)
         if declared or "source" not in source.timed:
             return True
-        encoded = self._encode(self._unpadded)
+        encoded = self._encode(self._checked(self._unpadded))
         outputs = [x for call in self._graph.source_calls for x in call.outputs]
         return all(encoded[id(x)].shape[1] > 1 for x in outputs if x.shape[1:2] == (None,))
 
@@ -134,6 +135,13 @@ class Probe:
         if any(0 in tuple(tensor.shape) for tensor in encoded.values()):
             raise InputError("The encoder leaves no position of its source.")
         return encoded
+
+    def _checked(self, sample: Arrays) -> Arrays:
+        """Refuses a sample that is too short for a convolution, which may not say so itself."""
+        operations = (call.operation for call in self._graph.source_calls)
+        if any(len(w.shape) > 2 for x in operations for w in getattr(x, "weights", ())):
+            check_shapes(self._graph.encode, tree.map_structure(ops.convert_to_tensor, sample))
+        return sample
 
     def _full_pass(self, sample: Arrays, graph: Graph | None = None, target: Any = None) -> Values:
         target = ops.convert_to_tensor(self._target if target is None else target)
@@ -149,7 +157,7 @@ class Probe:
         longest = self._padded["source"].shape[1] if "source" in self._source.timed else 1
         for length in range(1, longest):
             with contextlib.suppress(Exception):
-                self._encode(self._source.cut(self._padded, length))
+                self._encode(self._checked(self._source.cut(self._padded, length)))
                 return length
         return longest
 

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from keras_transformer.backend.loops import check_shapes
 from keras_transformer.errors import InputError, cause
 from keras_transformer.serving.graph.classifier.calling import Caller, Outputs
 from keras_transformer.text.tokenizers.framing import Framing
@@ -127,8 +128,10 @@ class Trial:
 
     def _reads(self, width: int) -> bool:
         """In a graph, a window wider than its input may give nothing, and raise no error."""
+        arguments = tf.constant(self._ids(1, width)), tf.constant([width])
         try:
-            self._caller(tf.constant(self._ids(1, width)), tf.constant([width]))
+            self._caller(*arguments)
+            check_shapes(self._caller, *arguments)
         except Exception:  # Outside one, Keras checks more, in any way.
             return False
         outputs = self._tried(width, _MANY_ROWS) or {}
