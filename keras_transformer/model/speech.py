@@ -1,5 +1,6 @@
 """WAV files as arrays in Python: one recording's samples, and batches to fine-tune on."""
 
+import itertools
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -107,7 +108,10 @@ def _labels(model: Seq2Seq, texts: list[str], language: Any, task: str | None) -
         if instruction.detects(options):
             raise InputError('Say what is spoken in the recordings, as in `language="en"`.')
         openings[code] = [*instruction.ids(options), *tokenizer.target_start]
-    rows = zip(languages, tokenizer.encode(stripped(texts)), strict=True)
+    # The space before a text may be a token of its own, as in Chinese. Search never opens with one.
+    is_blank = instruction.blank_ids.__contains__
+    worded = (itertools.dropwhile(is_blank, ids) for ids in tokenizer.encode(stripped(texts)))
+    rows = zip(languages, worded, strict=True)
     labels = [[*openings[code], *ids, tokenizer.end_id] for code, ids in rows]
     for at, row in enumerate(labels):
         if len(row) > (table := model.replay.max_target_length or len(row)):
