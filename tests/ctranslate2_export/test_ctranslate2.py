@@ -185,9 +185,6 @@ REFUSED = {
     r"'odd'.*`activation`": lambda: graph(head=dense(VOCAB, activation="tanh")),
     r"'odd'.*12 logits": lambda: graph(head=dense(VOCAB + 1)),
     r"'odd'.*epsilon.*0\.001": lambda: graph(between=norm()),
-    r"'odd'.*training=True": lambda: graph(
-        between=lambda x: keras.layers.Dropout(0.1, name="odd")(x, training=True)
-    ),
     r"'encoder_0'.*activation='elu'": lambda: graph([{"activation": "elu"}]),
     r"'encoder_0'.*value_dim=3": lambda: graph([{"value_dim": 3}]),
     r"'encoder_1'.*norm_first=True": lambda: graph([{}, {"norm_first": True}]),
@@ -213,6 +210,14 @@ def test_what_the_engine_lacks_is_refused_by_name(tmp_path, message):
     with pytest.raises(kt.InputError, match=message):
         kt.export_ctranslate2(model, tmp_path / "out")
     assert not list(tmp_path.iterdir())
+
+
+def test_dropout_that_is_called_for_training_is_left_out_as_in_predict(ctranslate2, tmp_path):
+    model = support.perturbed(graph(between=lambda x: keras.layers.Dropout(0.5)(x, training=True)))
+    batch = {"source": support.padded_ids([5, 3]), "target": support.padded_ids([4, 4])}
+    np.testing.assert_array_equal(*(model.predict(batch, verbose=0) for _ in range(2)))
+    folder = kt.export_ctranslate2(model, tmp_path / "out")
+    assert_same_search(ctranslate2, model, folder, [[4, 5, 6, 3], [7, 3]])
 
 
 def test_mixed_precision_gives_the_float32_weights(tmp_path):

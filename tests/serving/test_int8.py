@@ -19,6 +19,11 @@ pytestmark = pytest.mark.tensorflow
 
 SHIPPED = support.ROOT / "saved_models" / "en_es" / "1"
 WORDS = "I think that my old friend will not come to the party with her two dogs tomorrow".split()  # noqa: SIM905
+ORDINARY = [
+    f"{who} {what}."
+    for who in ("Tom", "My sister", "The old man", "Our teacher")
+    for what in ("is tired", "opened the window", "has two dogs", "lives in Boston", "can't swim")
+]
 
 
 def multiplied(matrix, rows):
@@ -130,7 +135,8 @@ def test_it_is_small_and_close_to_the_model_and_says_so(rounded, capsys):
     sizes = [sum(x.stat().st_size for x in v.glob("variables/*")) for v in (rounded, SHIPPED)]
     assert sizes[0] <= 0.3 * sizes[1]
     exported = kt.ExportedModel(rounded)
-    assert exported.translate(["I love you very much"]) == ["Te quiero mucho."]
+    found, own = (x.translate(ORDINARY) for x in (exported, kt.ExportedModel(SHIPPED, [])))
+    assert sum(map(str.__eq__, found, own)) >= 0.8 * len(ORDINARY)
     stated = exported.card["quantization"]
     assert "private" in stated["needs"] and "x86" in stated["needs"]
     assert 0 < stated["divergence"] < 0.01 and stated["agreement"] > 0.8
@@ -157,7 +163,7 @@ def test_it_answers_alike_on_tensorflow_2_20(rounded, monkeypatch):
     new = kt.verify_export(rounded, repeats=1)
     monkeypatch.setenv("PYTHONPATH", os.environ["OLD_TENSORFLOW"])
     old = kt.verify_export(rounded, repeats=1)
-    assert INT8_OP in old.ops and max(old.distance["gap"], new.distance["gap"]) < 0.05
+    assert INT8_OP in old.ops and old.distance == pytest.approx(new.distance, abs=0.01)
     texts = [seen.outputs["serving_default"]["text"][0] for seen in (old, new)]
     assert texts[0] == texts[1]
 

@@ -102,8 +102,6 @@ class _Walk:
     def _go_to(self, tensor: keras.KerasTensor) -> None:
         self.tensor, self.call = tensor, producer(tensor)
         self.layer = self.call.operation
-        if self.call.kwargs.get("training"):
-            raise refusal(self.layer, "it is called with `training=True`")
         if type(self.layer) in _IDLE or _casts_ids(self.call):
             self._go_to(_first_argument(self.call))
 
