@@ -88,7 +88,7 @@ class Subsampling(BaseLayer):
         sums = layer.convolution_op(padded, layer.kernel)
         # For a batch of no rows, oneDNN returns the input's shape.
         batch, time, _ = ops.shape(inputs)
-        return ops.reshape(sums, (batch, -(-time // self.stride), layer.filters)) + layer.bias
+        return ops.reshape(sums, (batch, (time - 1) // self.stride + 1, layer.filters)) + layer.bias
 
     def _pool(self, inputs: Tensor, real: Tensor) -> Tensor:
         pool, ignored = (ops.max_pool, -1e38) if self.kind == "max" else (ops.average_pool, 0.0)

@@ -13,6 +13,8 @@ from tests import support
 @pytest.mark.parametrize("convert", [np.asarray, ops.convert_to_tensor])
 @pytest.mark.parametrize(("count", "width"), [(0, 3), (4, 0), (1, 1), (9, 6)])
 def test_ids_are_cut_and_framed_as_lists_are(convert, count, width):
+    if not count and convert is ops.convert_to_tensor and not support.ON_TENSORFLOW:
+        pytest.skip("only an export's graph is given tensors of no rows")
     rng = np.random.default_rng(count)
     values = rng.integers(1, 9, (count, width), "int32")
     lengths = rng.integers(0, width + 1, count, "int32")

@@ -38,11 +38,13 @@ def evaluate(model, inputs=INPUTS, labels=LABELS, **arguments):
 
 def test_logs_are_exact_per_real_token_whatever_the_padding(model):
     model.compile()
-    expected = expected_logs(numpy(model(INPUTS)))
-    assert expected["accuracy"] > 0
-    assert evaluate(model) == pytest.approx(expected, 1e-5)
-    source, labels = (np.pad(ids, [(0, 0), (0, 5)]) for ids in (SOURCE, LABELS))
-    assert evaluate(model, teacher_forcing(source, labels), labels) == pytest.approx(expected, 1e-5)
+    logits, labels = numpy(model(INPUTS)), LABELS.copy()
+    labels[:, 0] = np.maximum(logits[:, 0].argmax(-1), 1)  # So that some are right.
+    expected = expected_logs(logits, labels=labels)
+    assert 0 < expected["accuracy"] < 1
+    assert evaluate(model, labels=labels) == pytest.approx(expected, 1e-5)
+    source, given, labels = (np.pad(ids, [(0, 0), (0, 5)]) for ids in (SOURCE, LABELS, labels))
+    assert evaluate(model, teacher_forcing(source, given), labels) == pytest.approx(expected, 1e-5)
 
 
 def masked_accuracy(labels, logits):

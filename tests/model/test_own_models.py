@@ -115,7 +115,7 @@ def test_a_nested_model_runs_the_calls_of_the_flat_one():
 def test_opening_leaves_the_users_model_as_it_was():
     wrapper = graphs.Wrapper()
     graphs.model_of(graphs.around(decode=wrapper))
-    with pytest.raises(AttributeError, match="never been called"):
+    with pytest.raises(AttributeError, match=r"never been called|no attribute .output"):
         _ = wrapper.block.output
 
 

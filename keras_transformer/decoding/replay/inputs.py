@@ -42,11 +42,9 @@ def lengthened(sequence: Tensor, length: int, value: Any, exactly: bool = False)
     """`sequence` padded to at least `length` positions. `exactly` says that it has no more."""
     batch, time, *rest = ops.shape(sequence)
     wanted = max(time, length) if isinstance(time, int) else ops.maximum(time, length)
-    padded = ops.pad(
-        sequence,
-        [[0, 0], [0, wanted - time], *([0, 0] for _ in rest)],
-        constant_values=np.asarray(value).astype(keras.backend.standardize_dtype(sequence.dtype)),
-    )
+    filler = np.asarray(value).astype(keras.backend.standardize_dtype(sequence.dtype)).item()
+    widths = [[0, 0], [0, wanted - time], *([0, 0] for _ in rest)]
+    padded = ops.pad(sequence, widths, constant_values=filler)
     return ops.reshape(padded, (batch, length if exactly else wanted, *rest))
 
 
