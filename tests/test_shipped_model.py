@@ -32,6 +32,11 @@ def test_it_is_small_and_its_card_credits_the_data():
     assert "Tatoeba" in about["data"]["credit"] and about["data"]["licence"].startswith("CC BY 2.0")
 
 
+def test_no_request_can_abort_its_server_or_buy_unbounded_work():
+    assert "pad_variable_length_inputs: false" in (VERSION / "batching_params.pbtxt").read_text()
+    assert read_card(VERSION)["limits"]["work_budget"] == 30
+
+
 def test_the_cards_commands_parse_and_name_a_recipe_that_is_here():
     commands = read_card(VERSION)["about"]["commands"]
     train, *_ = (_parser().parse_args(shlex.split(command)[1:]) for command in commands)
