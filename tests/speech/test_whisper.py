@@ -121,7 +121,7 @@ def test_mistakes_are_named(model, folder, translator, tmp_path):
         "Say what is spoken": lambda: kt.make_speech_dataset(model, FILES[:1], ["a"]),
         "Recording 0 is over 1 s": lambda: kt.make_speech_dataset(model, [wav(tone(9, 2))], ["a"]),
         "Text 0 takes 25": lambda: kt.make_speech_dataset(
-            model, FILES[:1], ["a" * 20], language="en"
+            model, FILES[:1], ["a" * 21], language="en"
         ),
     }.items():
         with pytest.raises(kt.InputError, match=words):
