@@ -10,6 +10,7 @@ from keras_transformer.errors import InputError
 
 PARTIAL = ".partial-"
 MODEL_FILE = "model.keras"  # in a run folder
+BLUEPRINT = Path("assets.extra") / "keras_model.zip"  # In an export that loads back as a model.
 
 
 def local_path(path: str | Path) -> Path:

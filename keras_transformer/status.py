@@ -27,6 +27,8 @@ class Status(enum.IntEnum):
         BAD_AUDIO: The bytes are not a WAV file, or not one of a kind that can be read. The answer
             is blank.
         AUDIO_INCOMPLETE: The WAV file ends before its header says. What there is was transcribed.
+        SPAN_MISPLACED: The model did not place each number, address, tag or term once and in order.
+            Any that it left out stands at the end of its sentence.
     """
 
     OK = 0
@@ -42,6 +44,7 @@ class Status(enum.IntEnum):
     UNALIGNED = 10
     BAD_AUDIO = 11
     AUDIO_INCOMPLETE = 12
+    SPAN_MISPLACED = 13
 
 
 # How Python and the command warn of a row that was answered all the same.
@@ -53,6 +56,7 @@ REMARKS: dict[int, str] = {
     Status.UNKNOWN_TEXT: "not wholly known to the tokenizer",
     Status.BAD_AUDIO: "not read: not a WAV file of PCM or float samples at 4 to 192 kHz",
     Status.AUDIO_INCOMPLETE: "read in part: the file ends before its header says",
+    Status.SPAN_MISPLACED: "answered with a number, tag, term or the like out of its place",
 }
 
 

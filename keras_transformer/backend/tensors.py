@@ -4,6 +4,7 @@ from typing import Any, TypeAlias
 
 import keras
 import numpy as np
+from keras import ops
 
 from keras_transformer.errors import InputError
 
@@ -74,3 +75,8 @@ def reseed_dropout(seed: int) -> None:
         import torch
 
         torch.manual_seed(seed)
+
+
+def library_of(array: Tensor) -> Any:
+    """NumPy or `keras.ops`, whose functions have the same names. By custom it is called `xp`."""
+    return np if isinstance(array, np.ndarray) else ops

@@ -2,6 +2,7 @@
 
 import argparse
 import re
+import sys
 from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -9,7 +10,13 @@ from typing import Any, NamedTuple
 from keras_transformer.errors import InputError
 from keras_transformer.text.corpus.columns import parse_columns
 from keras_transformer.text.corpus.forms import READERS
-from keras_transformer.text.corpus.pairs import Corpus, column_names, open_corpus
+from keras_transformer.text.corpus.pairs import (
+    Corpus,
+    column_names,
+    descriptions,
+    open_corpus,
+    read_pairs,
+)
 from keras_transformer.text.corpus.reader import Choices
 
 _DECODING: dict[str, tuple[type, str, str]] = {
@@ -28,6 +35,11 @@ _DECODING: dict[str, tuple[type, str, str]] = {
 SPEECH: dict[str, tuple[type, str, str]] = {
     "language": (str, "CODE", "what is spoken, such as en or de (default: auto, which detects it)"),
     "task": (str, "TASK", "transcribe (the default), or translate, which writes English"),
+}
+TEXT_STEPS = {
+    "split_sentences": "translate each sentence of a text by itself, and keep the text's layout",
+    "match_case": "answer capitals in capitals, and Title Case in Title Case",
+    "protect_spans": "bring numbers, addresses and tags through; needs training with --augment",
 }
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "\\": "\\"}
 _FILES = {
@@ -63,8 +75,10 @@ def add_model(parser: argparse.ArgumentParser) -> None:
     add_options(group, _DECODING)
     words = r"end an output before this text; may repeat; understands \n, \r, \t and \\"
     group.add_argument("--stop", action="append", type=_unescaped, metavar="TEXT", help=words)
-    words = "translate each sentence of a text by itself, and keep the text's layout"
-    group.add_argument("--split-sentences", action=argparse.BooleanOptionalAction, help=words)
+    for name, words in TEXT_STEPS.items():
+        group.add_argument(flag(name), action=argparse.BooleanOptionalAction, help=words)
+    words = "a table of source terms and the target terms that they must become"
+    group.add_argument("--glossary", metavar="F", help=words)
 
 
 def _unescaped(text: str) -> str:
@@ -76,7 +90,11 @@ def add_speech(parser: argparse.ArgumentParser) -> None:
 
 
 def decoding_options(arguments: argparse.Namespace) -> dict[str, Any]:
-    return given(arguments, [*_DECODING, *SPEECH, "n_best", "stop", "split_sentences"])
+    options = given(arguments, [*_DECODING, *SPEECH, *TEXT_STEPS, "n_best", "stop", "glossary"])
+    if "glossary" in options:
+        options["glossary"] = terms = read_pairs(options["glossary"])
+        print(*descriptions(terms), file=sys.stderr)
+    return options
 
 
 def add_corpus(parser: argparse.ArgumentParser, dev: bool = False) -> None:

@@ -3,7 +3,7 @@
 import argparse
 from typing import Any
 
-from keras_transformer.cli.arguments import add_corpus, add_options, given, training_corpora
+from keras_transformer.cli.arguments import add_corpus, add_options, flag, given, training_corpora
 from keras_transformer.cli.plain_text import add_text, texts
 from keras_transformer.cli.startup import library
 from keras_transformer.errors import InputError
@@ -20,6 +20,7 @@ _VOCABULARY: dict[str, tuple[type, str, str]] = {
 }
 _RECIPE: dict[str, tuple[type, str, str]] = {
     **_VOCABULARY,
+    "subword_dropout": (float, "P", "cut words into other pieces in each epoch, such as 0.05"),
     "batch_tokens": (int, "N", "tokens in a batch, over all devices"),
     "accumulation": (int, "N", "batches added up for each update"),
     "algorithm": (str, "NAME", "adam or muon"),
@@ -44,6 +45,12 @@ _RECIPE: dict[str, tuple[type, str, str]] = {
 }
 
 
+_CHOICES = {
+    "augment": "mix in typos, tags and placeholders, so that numbers and markup come through",
+    "split_sentences": "make a model that translates a paragraph sentence by sentence",
+}
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", required=True, metavar="RUN", help="the run's folder")
     parser.add_argument("--preset", choices=_PRESETS, help="default: tiny")
@@ -59,6 +66,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     recipe.add_argument(
         "--separate-vocabularies", action="store_true", default=None, help="one for each side"
     )
+    text = parser.add_argument_group("text (default: on for a new run on translated sentences)")
+    for name, words in _CHOICES.items():
+        text.add_argument(flag(name), action=argparse.BooleanOptionalAction, help=words)
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -86,4 +96,6 @@ def _settings(kt: Any, arguments: argparse.Namespace) -> tuple[Any, Any]:
     else:
         config = kt.TransformerConfig.preset(arguments.preset or "tiny")
         recipe = kt.Recipe.preset(arguments.preset or default)
-    return config, recipe.replace(**given(arguments, [*_BUDGET, *_RECIPE, "separate_vocabularies"]))
+    open_choices = {name: "auto" for name in _CHOICES if getattr(recipe, name) is None}
+    flags = given(arguments, [*_BUDGET, *_RECIPE, *_CHOICES, "separate_vocabularies"])
+    return config, recipe.replace(**open_choices | flags)

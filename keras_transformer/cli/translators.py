@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from keras_transformer.cli.arguments import decoding_options, flag
+from keras_transformer.cli.arguments import TEXT_STEPS, decoding_options, flag
 from keras_transformer.cli.startup import library
 from keras_transformer.errors import InputError
-from keras_transformer.paths import local_path, model_export
+from keras_transformer.paths import BLUEPRINT, local_path, model_export
 from keras_transformer.serving.files import DEFAULT
 from keras_transformer.status import REMARKS, Reply, Status
 
@@ -113,6 +113,12 @@ def _export(path: Path, options: dict[str, Any], hears: bool) -> tuple[Replies, 
 
     card = read_card(path)
     must_write_text(path, card, hears)
+    fixed = card["decoding"]
+    loads_back = (path / BLUEPRINT).is_file()
+    steps = [name for name in (*TEXT_STEPS, "glossary") if name in options]
+    if any(options[name] != fixed.get(name, False) for name in steps) and loads_back:
+        # The graph has its steps on text built in, and the model behind it has not.
+        return _model(str(path), fixed | options, None, hears)
     signature, inputs = _signature_for(card, options)
     exported = ExportedModel(path, [signature], quick_start=True)
     if "prefix" in exported.signatures[signature]:
@@ -126,13 +132,12 @@ def _export(path: Path, options: dict[str, Any], hears: bool) -> tuple[Replies, 
     def answer(texts: Sequence[str], first: int) -> list[Reply]:
         return list(map(reply, exported.answers(texts, signature, **inputs)))
 
-    fixed = card["decoding"]
     return answer, _cut_to(fixed["max_source_length"], fixed.get("split_sentences", False))
 
 
 def _signature_for(card: dict[str, Any], options: dict[str, Any]) -> tuple[str, dict[str, Any]]:
     """The signature that can honour the flags, and its other inputs."""
-    fixed = {"split_sentences": False, **card["decoding"]}
+    fixed = {**dict.fromkeys(TEXT_STEPS, False), **card["decoding"]}
     searches = all(fixed.get(name) is None for name in _SAMPLING)
     if options.get("temperature") == 0 and searches and fixed["beam_size"] == 1:  # It is greedy.
         options = {name: x for name, x in options.items() if name not in (*_SAMPLING, "beam_size")}
@@ -150,7 +155,7 @@ def _signature_for(card: dict[str, Any], options: dict[str, Any]) -> tuple[str, 
         return "with_options", per_row | changed
     name = min(changed, key=lambda name: (name in per_row, name == "n_best"))
     raise InputError(
-        f"{flag(name)} was fixed at {fixed.get(name)} when this export was written. "
+        f"{flag(name)} was fixed at {fixed.get(name)!s:.60} when this export was written. "
         "Export again with that flag, or use the `.keras` model."
     )
 

@@ -14,12 +14,12 @@ from keras import ops
 from keras_transformer.backend import kernels, loops
 from keras_transformer.backend.cross_entropy import cross_entropy
 from keras_transformer.backend.packed import weights_in_use
-from keras_transformer.backend.tensors import HAS_DYNAMIC_GRAPHS, Tensor
+from keras_transformer.backend.tensors import HAS_DYNAMIC_GRAPHS, Tensor, library_of
 from keras_transformer.decoding.instruction import with_language
-from keras_transformer.decoding.options import LONGEST, DecodingOptions, spelled_out
+from keras_transformer.decoding.options import LONGEST, TEXT_STEPS, DecodingOptions, spelled_out
 from keras_transformer.decoding.replay.inputs import extents
 from keras_transformer.decoding.replay.replay import Replay
-from keras_transformer.decoding.rows import Ids, library_of
+from keras_transformer.decoding.rows import Ids
 from keras_transformer.decoding.search.beam import beam_search
 from keras_transformer.decoding.search.loop import Outcome, counted, run_to_the_end, tidy
 from keras_transformer.decoding.search.opening import read_openings
@@ -115,7 +115,8 @@ def graph_options(options: DecodingOptions) -> DecodingOptions:
     """Without what `task_rows` turns into tensors. Equal results can share a compiled search."""
     usual = DecodingOptions()
     names = ["max_length", "max_length_ratio", "min_length", "max_source_length", "length_penalty"]
-    names += ["repetition_penalty", "top_p", "seed", "language", "task", "split_sentences"]
+    names += ["repetition_penalty", "top_p", "seed", "language", "task", *TEXT_STEPS]
+    names += ["source_scripts", "glossary"]
     changes = {name: getattr(usual, name) for name in names}
     return spelled_out(options).replace(**changes, temperature=1.0 if options.samples else None)
 

@@ -8,6 +8,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from keras_transformer.errors import InputError, check_choice, check_positive
+from keras_transformer.text.glossary import as_terms
+from keras_transformer.text.spans import SCRIPTS
 
 LONGEST = 65_536  # Tokens in a source or an output.
 # Far above real use. Time and memory grow with each, and a slip of the finger must not use them up.
@@ -19,6 +21,7 @@ _MOST = {
     "no_repeat_ngram_size": 64,
 }
 _MOST_STOP_BYTES = 256
+TEXT_STEPS = ("split_sentences", "match_case", "protect_spans")  # The options that work on text.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -51,6 +54,14 @@ class DecodingOptions:
             text is cut before it.
         split_sentences: Translates each sentence of a text by itself, and keeps its line breaks,
             indents and bullets. The lengths above then hold for each sentence.
+        match_case: A sentence in capitals or in Title Case is read in lower case, and answered in
+            its own case.
+        protect_spans: Numbers, addresses, `{names}`, tags and emoji are given to the model as
+            placeholders, and put back unchanged. The model must have been trained with `augment`.
+        source_scripts: Those of the source's language, such as `("Latin",)`. With `protect_spans`,
+            words in any other come through unchanged.
+        glossary: A dict from source terms, in any case, to the target terms that they must become.
+            It needs `protect_spans`.
         temperature: Divides log-probabilities before sampling. 0 is greedy search, whatever the
             beam's size, `top_k` and `top_p`.
         top_k: Samples among this many likeliest tokens.
@@ -74,6 +85,10 @@ class DecodingOptions:
     repetition_penalty: float = 1.0
     stop: tuple[str, ...] = ()
     split_sentences: bool = False
+    match_case: bool = False
+    protect_spans: bool = False
+    source_scripts: tuple[str, ...] = ()
+    glossary: Any = ()
     temperature: float | None = None
     top_k: int | None = None
     top_p: float | None = None
@@ -100,11 +115,7 @@ class DecodingOptions:
             raise InputError(
                 f"temperature=0 is greedy search, with one output. Received: n_best={self.n_best}"
             )
-        check_choice("split_sentences", self.split_sentences, (False, True))
-        if self.stop and self.split_sentences:
-            raise InputError(
-                "`stop` ends one output, and `split_sentences` writes many. Choose one."
-            )
+        self._check_text_steps()
         for name, most in _MOST.items():
             self._check_range(name, -1, most, f"at most {most:,}")
         if self.n_best > self.beam_size and not self.samples:
@@ -112,6 +123,28 @@ class DecodingOptions:
                 f"n_best={self.n_best} needs a beam at least as wide. "
                 f"Received: beam_size={self.beam_size}"
             )
+
+    def _check_text_steps(self) -> None:
+        object.__setattr__(self, "source_scripts", tuple(self.source_scripts))
+        object.__setattr__(self, "glossary", as_terms(self.glossary))
+        for script in self.source_scripts:
+            check_choice("source_scripts", script, SCRIPTS)
+        for name in TEXT_STEPS:
+            check_choice(name, getattr(self, name), (False, True))
+            if self.stop and getattr(self, name):
+                raise InputError(
+                    f"`stop` ends the model's own output, which `{name}` rewrites. Choose one."
+                )
+        if self.glossary and not self.protect_spans:
+            raise InputError(
+                "A glossary needs `protect_spans`, and a model that has learned its placeholders. "
+                "`train --augment` makes one, also with --init from this model."
+            )
+
+    @property
+    def works_on_text(self) -> bool:
+        """Whether a text is rewritten before the model reads it."""
+        return any(getattr(self, name) for name in TEXT_STEPS)
 
     def _check_range(self, name: str, above: float, at_most: float, words: str = "") -> None:
         value = getattr(self, name)

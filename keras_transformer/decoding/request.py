@@ -16,6 +16,7 @@ from keras_transformer.decoding.engine import Job, task_rows, within_table
 from keras_transformer.decoding.limits import Limits, allowed_lengths, work
 from keras_transformer.decoding.options import DecodingOptions
 from keras_transformer.decoding.passages import Passages
+from keras_transformer.decoding.plain import Plain
 from keras_transformer.decoding.reading import Arrays, Reader, Text
 from keras_transformer.decoding.replay.replay import Replay
 from keras_transformer.decoding.rows import Ids, Ledger
@@ -38,6 +39,7 @@ class Request(NamedTuple):
     length_penalty: Tensor = None
     n_best: Tensor = None  # How many of the options' `n_best` will be read. Fewer take less time.
     crowd: Tensor = None  # Replaces `Ledger.crowd`.
+    sent: Tensor = None  # The bytes that a source had, if it has been rewritten since.
 
 
 class Answer(NamedTuple):
@@ -80,24 +82,43 @@ class Pipeline:
     engine: CallsEngine
 
     def answer(self, request: Request, options: DecodingOptions, as_text: bool) -> Answer:
-        if options.split_sentences and isinstance(request.source, Text):
-            return self._answer_by_sentence(request, options)
+        if options.works_on_text and isinstance(request.source, Text):
+            return self._answer_as_written(request, options)
         return self._answer(request, options, as_text)
 
-    def _answer_by_sentence(self, request: Request, options: DecodingOptions) -> Answer:
-        request, reader = self.open(request)
-        assert isinstance(request.source, Text)
-        passages = Passages(request.source, reader)
+    def _answer_as_written(self, request: Request, options: DecodingOptions) -> Answer:
+        """Texts become plain sentences, which are answered as one request and joined again."""
+        request, passages, plain = self._plain(request, options)
         sentences = Request(
-            passages.sentences,
-            passages.for_the_first(request.target) if isinstance(request.target, Text) else None,
+            Text(plain.sources),
+            None if plain.prefixes is None else Text(plain.prefixes),
             passages.seeds(request.seed),
             max_length=passages.for_each(request.max_length),
             length_penalty=passages.for_each(request.length_penalty),
             n_best=passages.for_each(request.n_best),
             crowd=passages.crowd,
+            sent=passages.sent,
         )
-        return Answer(*passages.joined(*self._answer(sentences, options, as_text=True)))
+        outputs, scores, truncated, status = self._answer(sentences, options, as_text=True)
+        outputs, status = plain.restored(outputs, status)
+        return Answer(*passages.joined(outputs, scores, truncated, status))
+
+    def _plain(self, request: Request, options: DecodingOptions) -> tuple[Request, Passages, Plain]:
+        request, reader = self.open(request)
+        assert isinstance(request.source, Text)
+        passages = Passages(request.source, reader, options.split_sentences)
+        given = request.target
+        prefixes = passages.for_the_first(given) if isinstance(given, Text) else None
+        plain = Plain(
+            passages.sentences, prefixes, options, self.limits.source_tokens, self.strings
+        )
+        return request, passages, plain
+
+    def is_plain(self, request: Request, options: DecodingOptions) -> bool:
+        """In Python: whether the model reads the request's one text just as it is."""
+        if not (options.works_on_text and isinstance(request.source, Text)):
+            return True
+        return self._plain(request, options)[2].sources.tolist() == request.source.strings.tolist()
 
     def _answer(self, request: Request, options: DecodingOptions, as_text: bool) -> Answer:
         job, own_lengths, ledger = self.prepare(request, options)
@@ -111,6 +132,8 @@ class Pipeline:
 
         # 1. Text becomes ids, within the limits. A prompt is forced, as a prefix is.
         source, lengths = reader.source(request.source)
+        if request.sent is not None:
+            ledger.size = ledger.xp.minimum(ledger.size, request.sent)
         if self.replay.decoder_only:
             forced, source = source, {}
         else:

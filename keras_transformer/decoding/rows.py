@@ -7,15 +7,10 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from keras import ops, tree
+from keras import tree
 
-from keras_transformer.backend.tensors import Tensor
+from keras_transformer.backend.tensors import Tensor, library_of
 from keras_transformer.status import Status
-
-
-def library_of(array: Tensor) -> Any:
-    """NumPy or `keras.ops`, whose functions have the same names. By custom it is called `xp`."""
-    return np if isinstance(array, np.ndarray) else ops
 
 
 class Ids(NamedTuple):

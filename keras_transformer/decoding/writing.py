@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from keras_transformer.backend import loops
-from keras_transformer.backend.tensors import Tensor
-from keras_transformer.decoding.rows import library_of
+from keras_transformer.backend.tensors import Tensor, library_of
 from keras_transformer.text.strings import Strings
 from keras_transformer.text.tokenizers.spelling import plain_token
 

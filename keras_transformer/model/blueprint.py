@@ -19,8 +19,7 @@ import numpy as np
 
 from keras_transformer.backend.tf.checkpoint import variable_reader
 from keras_transformer.errors import InputError, cause
-
-BLUEPRINT = Path("assets.extra") / "keras_model.zip"
+from keras_transformer.paths import BLUEPRINT
 
 WEIGHTS_FILE, _INDEX, _CONFIG = "model.weights.h5", "weights.json", "config.json"
 

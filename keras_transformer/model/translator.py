@@ -12,7 +12,7 @@ from keras_transformer.backend.tensors import HAS_GRAPH_RANDOMNESS, fresh_seeds,
 from keras_transformer.decoding.audio.samples import Audio
 from keras_transformer.decoding.engine import Engine, Job, task_rows
 from keras_transformer.decoding.limits import Limits
-from keras_transformer.decoding.options import LONGEST, DecodingOptions, spelled_out
+from keras_transformer.decoding.options import LONGEST, TEXT_STEPS, DecodingOptions, spelled_out
 from keras_transformer.decoding.reading import Text
 from keras_transformer.decoding.replay.inputs import named, pad_rows
 from keras_transformer.decoding.replay.replay import Replay
@@ -79,6 +79,10 @@ class Translator:
 
     def options(self, changes: dict[str, Any]) -> DecodingOptions:
         """The model's defaults with `changes`, and no id allowed that the tokenizer lacks."""
+        if changes.get("stop"):  # It takes the place of the model's own steps.
+            changes = {**dict.fromkeys(TEXT_STEPS, False), **changes}
+        if not changes.get("protect_spans", True):
+            changes = {"glossary": (), **changes}
         options, vocab_size = self.assets.decoding.replace(**changes), self.replay.graph.vocab_size
         check_ids(np.array(options.banned_tokens), vocab_size, "`banned_tokens`")
         if (table := self.replay.max_target_length) and (options.max_length or 0) > table:
@@ -88,8 +92,9 @@ class Translator:
             )
         if options.stop and self.assets.tokenizer is None:
             raise InputError("`stop` looks for text, and this model has no tokenizer.")
-        if options.split_sentences and (self.replay.decoder_only or not self._is_text_to_text):
-            raise InputError("`split_sentences` needs a model that translates from text to text.")
+        for name in TEXT_STEPS:
+            if getattr(options, name) and (self.replay.decoder_only or not self._is_text_to_text):
+                raise InputError(f"`{name}` needs a model that translates from text to text.")
         self.replay.instruction.check(options)
         usual = DecodingOptions.max_source_length
         if "max_source_length" not in changes and options.max_source_length == usual:
@@ -127,7 +132,9 @@ class Translator:
     def pieces(self, source: Any, prefix: str | None, changes: dict[str, Any]) -> Iterator[str]:
         """The text is read, and any fault in it reported, before the first piece is asked for."""
         options = self.options(changes)
-        if options.split_sentences:  # Its sentences are searched together, and end together.
+        request = self._one(source, prefix, options, 0)
+        if not self._own_pipeline(request.source, options).is_plain(request, options):
+            # Its sentences end together, and only a whole one can be written back.
             return iter(self.best_texts([source], None if prefix is None else [prefix], changes))
         stream = self.stream(source, prefix, options)
         self._report([stream.status], options)
@@ -142,12 +149,15 @@ class Translator:
         return to_the_end()
 
     def stream(self, source: Any, prefix: Any, options: DecodingOptions, first: int = 0) -> Stream:
-        """`replies` for one source."""
+        """`replies` for one plain source."""
+        request = self._one(source, prefix, options, first)
+        return Stream(self._own_pipeline(request.source, options), self._runner, request, options)
+
+    def _one(self, source: Any, prefix: Any, options: DecodingOptions, first: int) -> Request:
         if self.source_tokenizer is not None and not isinstance(source, str):
             raise InputError(f"`stream` takes one string. Received: {source!r:.60}")
         one = {name: [x] for name, x in source.items()} if isinstance(source, dict) else [source]
-        request = self._request(one, None if prefix is None else [prefix], options, first)
-        return Stream(self._own_pipeline(request.source, options), self._runner, request, options)
+        return self._request(one, None if prefix is None else [prefix], options, first)
 
     def translate(
         self, sources: Any, prefixes: Any, options: DecodingOptions

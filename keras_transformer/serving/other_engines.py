@@ -9,7 +9,8 @@ import errno
 import json
 import shutil
 import uuid
-from collections.abc import Iterator
+import warnings
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +18,9 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_transformer.decoding.options import DecodingOptions
+from keras_transformer.decoding.options import TEXT_STEPS, DecodingOptions
 from keras_transformer.decoding.replay.replay import Replay
-from keras_transformer.errors import ExportError, InputError
+from keras_transformer.errors import DataWarning, ExportError, InputError
 from keras_transformer.model.seq2seq import Seq2Seq
 from keras_transformer.paths import PARTIAL, sync
 from keras_transformer.text.tokenizers.base import BaseTokenizer
@@ -53,12 +54,19 @@ def new_folder(folder: Path) -> Iterator[Path]:
         shutil.rmtree(staged, ignore_errors=True)
 
 
-def refuse_work_on_text(engine: str, options: DecodingOptions) -> None:
-    """Those engines see only ids."""
-    if options.split_sentences:
+def refuse_work_on_text(engine: str, options: DecodingOptions, asked: Collection[str] = ()) -> None:
+    """Those engines see only ids. What is just the model's default is left out, with a warning."""
+    steps = [name for name in (*TEXT_STEPS, "glossary") if getattr(options, name)]
+    if refused := [name for name in steps if name in asked]:
         raise InputError(
-            f"{engine} cannot split sentences. Unset `split_sentences`, also in `model.decoding`, "
-            "or write a SavedModel, which can."
+            f"{engine} cannot do `{refused[0]}`. Unset it, or write a SavedModel, which can."
+        )
+    if steps:
+        warnings.warn(
+            f"{engine} sees only ids, so this export lacks the model's {', '.join(steps)}. Give it "
+            "single, plain sentences, or write a SavedModel.",
+            DataWarning,
+            stacklevel=3,
         )
     if options.stop:
         raise InputError(

@@ -43,6 +43,7 @@ class Batches:
         max_length: int,
         seed: int = 0,
         name: str = "pairs",
+        reports: bool = True,
     ) -> None:
         check_positive(batch_tokens=batch_tokens, max_length=max_length)
         if tokenizer.end_id == tokenizer.pad_id:
@@ -51,11 +52,15 @@ class Batches:
         self._source_tokenizer = source_tokenizer or tokenizer
         store = TokenStore(as_pairs(pairs), tokenizer, self._source_tokenizer, max_length, name)
         self._arrange(store, batch_tokens, seed)
+        if reports:
+            self._report()
 
     def _arrange(self, store: Any, batch_tokens: int, seed: int) -> None:
         self.store, self._seed = store, seed % 2**63
         self._buckets = _plan(self.store.counts_by_length(), batch_tokens)
         self._starts = np.cumsum([0, *(bucket.batches for bucket in self._buckets)])
+
+    def _report(self) -> None:
         if report := self.store.report():
             warnings.warn(report, DataWarning, stacklevel=4)
 

@@ -87,6 +87,7 @@ class TextBatches(Batches):
         check_positive(batch_tokens=batch_tokens, max_length=length)
         self._tokenizer = tokenizer
         self._arrange(PackedStore(text, tokenizer, length, name), batch_tokens, seed)
+        self._report()
 
     def _teacher_forcing(self, target: np.ndarray, labels: np.ndarray) -> Batch:
         if self._tokenizer.adds_start:

@@ -7,13 +7,14 @@ none here can fail after a long run of characters that it could have begun withi
 from keras_transformer.backend.tensors import Tensor
 from keras_transformer.text.strings import Strings
 
-MARK = "\0"  # No text holds one once it has been read.
-
 _BREAKS = "\n\r\t\v\f\x85\u2028\u2029"
 _SPACES = f" \u3000{_BREAKS}"
-_OPENERS = "[\"'“‘„«»(\\[¿¡$€£@#]{0,3}"
+_OPENERS = "(?:[\"'“‘„«»(\\[¿¡$€£@#{%]|<[A-Za-z0-9][^<>]*>){0,3}"
 _CLOSING = "\"'”’“«»)\\]」』）"
-_CLOSERS = f"(?:[{_CLOSING}]|[ \u00a0\u202f]»){{0,3}}"
+_CLOSERS = f"(?:[{_CLOSING}]|[ \u00a0\u202f]»|</[^<>]+>){{0,3}}"
+_BLOCKS = "(?i:p|div|ul|ol|li|table|tr|td|th|h[1-6]|title|body|html)"
+_BLOCK_START = f"<{_BLOCKS}(?: [^<>]*)?>"
+_BLOCK_END = f"(?:</{_BLOCKS}>|<(?i:br) ?/?>)"
 _FULL_WIDTH_STOPS = "。！？"
 _CERTAIN_STOPS = f"{_FULL_WIDTH_STOPS}؟۔।॥"  # Unlike ".", these have no other use.
 _NEW_WORD = r"(^|[^\p{L}\p{N}'’])"
@@ -49,15 +50,18 @@ _RULES = [
     (rf"([0-9]\.)( +{_any_of(_AFTER_AN_ORDINAL)})", "\\1\0\\2"),  # "3. Oktober"
     (rf"\.\x00+( +{_any_of(_FIRST_WORDS)}[ ,'’])", ".\\1"),  # "in the U.S. The"
     # The stops that are left begin a sentence. Before a small letter, only clear ones do.
-    (rf"([.!?…]{_CLOSERS} +)({_OPENERS}[\p{{Lu}}\p{{Lo}}\p{{N}}])", "\\1\0\\2"),
+    (rf"([.!?…]{_CLOSERS} +)({_OPENERS}[\p{{Lu}}\p{{Lo}}\p{{N}}]|[{{%][A-Za-z{{(])", "\\1\0\\2"),
     (r"((?:\p{Ll}{4}\.|\p{Ll}[!?]) +)(\p{Ll})", "\\1\0\\2"),
     (rf"([{_CERTAIN_STOPS}]{_CLOSERS} *)([^{_CERTAIN_STOPS}{_CLOSING}{_SPACES}\x00])", "\\1\0\\2"),
     (rf"([{_BREAKS}])([^{_BREAKS}])", "\\1\0\\2"),
+    (rf"({_BLOCK_END} *)([^{_SPACES}\x00])", "\\1\0\\2"),
     (r"\.\x00+", "."),
+    *[(r"(<[A-Za-z][^<>\x00]*)\x00([^<>]*[\"'/]>)", "\\1\\2")] * 3,  # In an attribute.
 ]
 # Between two translations. Chinese and Japanese put no space there, and other languages need one.
 _SEAMS = [
     (rf"([{_FULL_WIDTH_STOPS}][」』）]?) ?\x00", "\\1"),
+    (rf"({_BLOCK_END})\x00", "\\1"),
     (rf"([^{_SPACES}\x00])\x00", "\\1 "),
     (r"\x00", ""),
 ]
@@ -74,15 +78,16 @@ def unmarked(texts: Tensor, strings: Strings) -> Tensor:
 
 
 def margins(pieces: Tensor, strings: Strings) -> tuple[Tensor, Tensor, Tensor]:
-    """Each piece's indent and bullet, its sentence, and its trailing space.
+    """Each piece's indent, bullet or `<p>`; its sentence; and its `</p>` and trailing space.
 
     A piece without a letter, such as "2." or "* * *", is all margin.
     """
-    indent = f"[{_SPACES}\u00a0]*(?:{_BULLET}){{0,3}}"
+    indent = f"(?:[{_SPACES}\u00a0]|{_BLOCK_START})*(?:{_BULLET}){{0,3}}"
     before = strings.replace(pieces, rf"(?s)^(\P{{L}}*$|{indent}).*", "\\1")
     start = strings.sizes(before)
     rest = strings.slice(pieces, start, strings.sizes(pieces) - start)
-    after = strings.replace(rest, f"(?s)^.*[^{_SPACES}]", "")
+    # The first end of a block is the last thing in its piece.
+    after = strings.replace(rest, f"(?s)^.*({_BLOCK_END})|^.*[^{_SPACES}]", "\\1")
     return before, strings.slice(rest, 0 * start, strings.sizes(rest) - strings.sizes(after)), after
 
 

@@ -47,7 +47,7 @@ class TokenStore:
         self.widths = source_tokenizer.sequence_length or 0, (tokenizer.sequence_length or 1) - 1
         self._limits = [min(width or max_length, max_length) for width in self.widths]
         self._name = name
-        self._empty, self._overlong, self._unknown = Skipped(), Skipped(), Skipped()
+        self._empty, self._overlong, self._unknown, self._flattened = (Skipped() for _ in range(4))
         self.pairs_read = self.source_tokens = self.target_tokens = 0
         self._file = nameless_file(self)
         runs = self._write(pairs)
@@ -73,7 +73,7 @@ class TokenStore:
         targets = frame_targets(self._tokenizer, [pair[1] for pair in chunk])
         source_limit, target_limit = self._limits
         by_length: dict[int, list[list[int]]] = {}
-        for source, target in zip(sources, targets, strict=True):
+        for source, target, (_, text) in zip(sources, targets, chunk, strict=True):
             self.pairs_read += 1
             if not source or not target:
                 self._empty.add(self.pairs_read)
@@ -86,6 +86,8 @@ class TokenStore:
                     self._tokenizer, target
                 ):
                     self._unknown.add(self.pairs_read)
+                if "\n" in text.strip() and "\n" not in self._tokenizer.decode([target])[0]:
+                    self._flattened.add(self.pairs_read)
                 length = max(len(source), len(target), *self.widths)
                 by_length.setdefault(length, []).extend((source, target))
         return by_length
@@ -109,6 +111,10 @@ class TokenStore:
         parts = [f"skipped {' and '.join(skipped)}"] if skipped else []
         if unknown := self._unknown.count:
             parts.append(f"kept {unknown} with words outside the vocabulary (pair {self._unknown})")
+        if flattened := self._flattened.count:
+            parts.append(
+                f"made {flattened} targets of several lines into one (pair {self._flattened})"
+            )
         return f"Of {self.pairs_read} {self._name}, {', and '.join(parts)}." if parts else None
 
     def counts_by_length(self) -> dict[int, int]:

@@ -12,7 +12,7 @@ from keras_transformer.text.dataset import by_epoch
 from keras_transformer.text.packing import TextBatches
 from keras_transformer.text.tokenizers.sentencepiece import Tokenizer
 from keras_transformer.training.preparation import held_to_its_text
-from keras_transformer.training.recipe import Recipe
+from keras_transformer.training.recipe import AUTO, CHOICES, Recipe
 
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.05, 200_000  # Of the characters.
 _SHORTEST_TEXT = 200
@@ -24,8 +24,9 @@ def recipe_for_text(recipe: Recipe) -> Recipe:
     """Smoothed labels would raise the perplexity, and there is no BLEU to pick a model by."""
     fixed = {"label_smoothing": 0.0, "metric": "loss"}
     fixed |= {"separate_vocabularies": False, "source_vocab_kind": None}
+    fixed |= {"subword_dropout": 0.0, **dict.fromkeys(CHOICES, False)}
     for name, value in fixed.items():
-        if getattr(recipe, name) not in (value, getattr(Recipe, name)):
+        if getattr(recipe, name) not in (value, getattr(Recipe, name), AUTO):
             raise InputError(f"`{name}` is a setting for pairs. Leave it out to train on text.")
     return recipe.replace(**fixed)
 

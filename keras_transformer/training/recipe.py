@@ -12,6 +12,7 @@ from keras_transformer.fitting.schedule import WarmupSchedule
 from keras_transformer.text.tokenizers.sentencepiece import KINDS
 
 BUDGETS = ("epochs", "steps", "minutes")
+CHOICES, AUTO = ("augment", "split_sentences"), "auto"  # Those may be left to the run.
 
 _PAPER = {"vocab_size": 32_000, "batch_tokens": 5000, "accumulation": 5, "schedule": "inverse_sqrt"}
 PRESETS: dict[str, dict[str, Any]] = {
@@ -45,6 +46,13 @@ class Recipe:
         source_vocab_kind: The source's kind, if it differs; implies separate vocabularies.
         max_length: Pairs with more tokens on either side are skipped and reported. Plain text is
             packed into rows of this length.
+        augment: Mixes typos, dropped stops, invented names, tags and placeholders into the pairs,
+            anew for each epoch, and gives the model `protect_spans` and `match_case`. `"auto"`
+            does so if the corpus is one of translated sentences. With `"auto"` or None, a resumed
+            run and a model to start from keep what they had.
+        split_sentences: Gives the model that decoding option. `"auto"` and None are as above.
+        subword_dropout: Cuts words into other pieces in each epoch. For BPE it is the probability
+            of skipping a merge, such as 0.05; for unigram, the exponent on a cut's probability.
         batch_tokens: Tokens on either side of a batch, over all devices.
         accumulation: Batches added up for each step.
         algorithm: `"adam"`, or `"muon"`, which orthogonalizes the update of each weight matrix and
@@ -74,6 +82,9 @@ class Recipe:
     separate_vocabularies: bool = False
     source_vocab_kind: str | None = None
     max_length: int = 256
+    augment: bool | str | None = None
+    split_sentences: bool | str | None = None
+    subword_dropout: float = 0.0
     batch_tokens: int = 1536
     accumulation: int = 1
     algorithm: str = "adam"
@@ -98,6 +109,9 @@ class Recipe:
         counts += "eval_steps patience checkpoint_steps keep_checkpoints lora_rank"
         check_positive(**{name: getattr(self, name) for name in counts.split()})
         check_rates(label_smoothing=self.label_smoothing, ema_momentum=self.ema_momentum or 0.0)
+        check_rates(subword_dropout=self.subword_dropout)
+        for name in CHOICES:
+            check_choice(name, getattr(self, name), (True, False, AUTO, None))
         if not 0 <= (self.weight_decay or 0) < math.inf:
             raise InputError(f"`weight_decay` must be 0 or more. Received: {self.weight_decay!r}")
         for name in ("minutes", "learning_rate", "clip_norm"):

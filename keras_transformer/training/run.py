@@ -31,16 +31,18 @@ from keras_transformer.text.corpus.plain_text import PlainText
 from keras_transformer.text.dataset import by_epoch, from_position
 from keras_transformer.text.packing import TextBatches
 from keras_transformer.text.tokenizers.sentencepiece import Tokenizer
+from keras_transformer.text.varied import VariedBatches
 from keras_transformer.training import (
     best_model,
     checkpoints,
     language_model,
     preparation,
     run_folder,
+    text_steps,
 )
 from keras_transformer.training.checkpoints import Checkpoints
 from keras_transformer.training.progress import Budget, Progress
-from keras_transformer.training.recipe import Recipe
+from keras_transformer.training.recipe import AUTO, Recipe
 from keras_transformer.training.reports import ProgressBar, show
 from keras_transformer.training.supervisor import Outputs, Stopped, Supervisor
 
@@ -160,7 +162,8 @@ class _Run:
         settings = self._settings()
         if len(set(self.cluster.gather(preparation.settings_digest(settings)))) > 1:
             raise InputError("The workers have different data or settings. Give all the same.")
-        kept, finished_at = json.loads(self._on_chief(lambda: self._claim(settings, lock)))
+        kept, chosen, finished_at = json.loads(self._on_chief(lambda: self._claim(settings, lock)))
+        self.recipe = self.recipe.replace(**chosen)
         for line in self.summary if self.verbose else ():
             print(line, file=sys.stderr)
         if kept:
@@ -186,13 +189,14 @@ class _Run:
     def _claim(self, settings: dict[str, Any], lock: contextlib.ExitStack) -> bytes:
         """Takes the folder. Gives changes to the recipe, and the last step if all is done."""
         lock.enter_context(run_folder.locked(self.folder))
-        record, kept = run_folder.record_for(self.folder, settings)
+        chosen = text_steps.chosen(self.recipe, self.init and self.init.decoding, self._sample)
+        record, kept = run_folder.record_for(self.folder, settings, chosen)
         finished_at = None
         if self._checkpoints.newest() is None:
             finished_at = best_model.finished_at(self.folder, self.recipe, self._metric)
         if not finished_at:
             run_folder.write_record(self.folder, record)
-        return json.dumps([kept, finished_at]).encode()
+        return json.dumps([kept, {x: record["recipe"][x] for x in chosen}, finished_at]).encode()
 
     @property
     def _checkpoints(self) -> Checkpoints:
@@ -201,6 +205,11 @@ class _Run:
     @functools.cached_property
     def _scored_pairs(self) -> list[tuple[str, str]]:
         return preparation.first_of(self.dev or (), DEV_SENTENCES)
+
+    @functools.cached_property
+    def _sample(self) -> list[tuple[str, str]]:
+        wanted = self.recipe.augment or self.recipe.split_sentences == AUTO or self.init
+        return text_steps.sample_of(self.corpus, self.data["train"]["pairs"]) if wanted else []
 
     @property
     def _metric(self) -> str:
@@ -228,6 +237,7 @@ class _Run:
 
     def _train(self, callbacks: Sequence[keras.callbacks.Callback]) -> None:
         model = self._model()
+        self._set_text_steps(model)
         batches = self._batches(self.corpus, model, "training")
         budget = Budget(self.recipe.replace(metric=self._metric), len(batches))
         self._set_decoding(model, batches)
@@ -267,6 +277,10 @@ class _Run:
     def _new_model(self, *tokenizers: Tokenizer) -> Seq2Seq:
         return build_transformer(self.config, *tokenizers, dtype=self.recipe.precision)
 
+    def _set_text_steps(self, model: Seq2Seq) -> None:
+        options = text_steps.stored_options(self.recipe, model.decoding, self._sample)
+        model.decoding = model.decoding.replace(**options)
+
     def _set_decoding(self, model: Seq2Seq, batches: Batches) -> None:
         preparation.allow_for_long_targets(model, batches.store)
 
@@ -279,7 +293,13 @@ class _Run:
         recipe, replay = self.recipe, model.replay
         tables = (replay.source.max_length, replay.max_target_length)
         limit = min(filter(None, (recipe.max_length, *tables)))
-        return Batches(
+        kind: Callable[..., Batches] = Batches
+        if name == "training" and (recipe.augment or recipe.subword_dropout):
+            scripts = model.decoding.source_scripts if recipe.augment else None
+            kind = functools.partial(
+                VariedBatches, own_scripts=scripts, subword_dropout=recipe.subword_dropout
+            )
+        return kind(
             corpus,
             model.tokenizer,
             model.source_tokenizer,
@@ -311,6 +331,8 @@ class _Run:
             f"{self._size(batches)} ({len(batches):,} batches an epoch), with a vocabulary "
             f"of {model.tokenizer.vocab_size:,}, on {self.cluster.replicas} device(s)."
         )
+        if words := text_steps.announcement(self.recipe):
+            self._say(words)
         if progress.step:
             self._say(f"Resuming from step {progress.step}")
         if self._metric != self.recipe.metric:
@@ -348,6 +370,10 @@ class _TextRun(_Run):
 
     @functools.cached_property
     def _scored_pairs(self) -> list[tuple[str, str]]:
+        return []
+
+    @functools.cached_property
+    def _sample(self) -> list[tuple[str, str]]:
         return []
 
     def _new_model(self, *tokenizers: Tokenizer) -> Seq2Seq:

@@ -9,7 +9,7 @@ from typing import Any
 
 from keras_transformer.errors import InputError
 from keras_transformer.paths import PARTIAL, replacing
-from keras_transformer.training.recipe import BUDGETS, PRESETS
+from keras_transformer.training.recipe import BUDGETS, CHOICES, PRESETS
 
 FORMAT_VERSION = 2
 
@@ -22,6 +22,7 @@ _SECTIONS: dict[str, Any] = {
     "data": dict,
 }
 
+_UNRECORDED = {"lora_rank": None, "subword_dropout": 0.0, **dict.fromkeys(CHOICES, False)}
 # Format 1's `tiny` recipe was another, so the command that began such a run now asks for other
 # settings than the run has.
 _UNRECORDED_IN_1 = {"algorithm": "adam"}
@@ -59,8 +60,13 @@ def locked(folder: Path) -> Iterator[None]:
         yield
 
 
-def record_for(folder: Path, settings: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+def record_for(
+    folder: Path, settings: dict[str, Any], chosen: dict[str, Any]
+) -> tuple[dict[str, Any], dict[str, Any]]:
     """Refuses a folder that holds the work of a different run.
+
+    Args:
+        chosen: What a new run would choose where the recipe is open. A resumed one has chosen.
 
     Returns:
         What its `config.json` should hold; and what to change in the recipe, to go on with the
@@ -68,11 +74,12 @@ def record_for(folder: Path, settings: dict[str, Any]) -> tuple[dict[str, Any], 
     """
     stored, record = _read(folder), {"format_version": FORMAT_VERSION, **settings}
     if stored is None or not _has_results(folder):  # An attempt that left nothing binds nobody.
-        return record, {}
+        return record | {"recipe": settings["recipe"] | chosen}, {}
     if stored["format_version"] > FORMAT_VERSION:
         raise InputError(f"{folder} was written by a newer release: upgrade keras_transformer.")
     kept = _earlier_defaults(stored, settings["recipe"])
-    record |= {"format_version": stored["format_version"], "recipe": settings["recipe"] | kept}
+    recipe = settings["recipe"] | kept | {name: stored["recipe"][name] for name in chosen}
+    record |= {"format_version": stored["format_version"], "recipe": recipe}
     if differences := list(_differences(stored, record)):
         raise InputError(
             f"{folder} holds a different run ({'; '.join(differences[:4])}). Repeat its settings "
@@ -95,7 +102,7 @@ def completed(record: dict[str, Any]) -> dict[str, Any]:
     if "format_version" not in record or not isinstance(record.get("recipe"), dict):
         return record
     in_1 = _UNRECORDED_IN_1 if record["format_version"] == 1 else {}
-    return {**record, "recipe": {"lora_rank": None, **in_1, **record["recipe"]}}
+    return {**record, "recipe": {**_UNRECORDED, **in_1, **record["recipe"]}}
 
 
 def _earlier_defaults(stored: dict[str, Any], asked: dict[str, Any]) -> dict[str, Any]:

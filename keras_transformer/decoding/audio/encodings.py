@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from keras_transformer.backend.tensors import Tensor
-from keras_transformer.decoding.rows import library_of
+from keras_transformer.backend.tensors import Tensor, library_of
 
 _WHOLE, _FLOAT, _A_LAW, _MU_LAW = 1, 3, 6, 7
 

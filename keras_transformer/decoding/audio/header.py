@@ -10,9 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from keras_transformer.backend import loops
-from keras_transformer.backend.tensors import Tensor
+from keras_transformer.backend.tensors import Tensor, library_of
 from keras_transformer.decoding.audio.encodings import ENCODINGS
-from keras_transformer.decoding.rows import library_of
 from keras_transformer.text.recordings import MOST_BYTES, MOST_CHANNELS, RATES
 from keras_transformer.text.strings import Strings
 

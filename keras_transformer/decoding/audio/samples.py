@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from keras import ops
 
-from keras_transformer.backend.tensors import Tensor
+from keras_transformer.backend.tensors import Tensor, library_of
 from keras_transformer.decoding.audio.encodings import ENCODINGS, Encoding
 from keras_transformer.decoding.audio.header import read_header
-from keras_transformer.decoding.rows import Ledger, library_of
+from keras_transformer.decoding.rows import Ledger
 from keras_transformer.status import Status
 from keras_transformer.text.strings import Strings
 

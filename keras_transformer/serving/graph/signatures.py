@@ -8,13 +8,13 @@ import numpy as np
 import tensorflow as tf
 from keras import ops
 
-from keras_transformer.backend.tensors import Tensor, fresh_seeds
+from keras_transformer.backend.tensors import Tensor, fresh_seeds, library_of
 from keras_transformer.decoding.audio.samples import Audio
 from keras_transformer.decoding.engine import Engine, Job, graph_options
 from keras_transformer.decoding.options import DecodingOptions
 from keras_transformer.decoding.reading import Arrays, Text
 from keras_transformer.decoding.request import Pipeline, Request
-from keras_transformer.decoding.rows import Ids, library_of
+from keras_transformer.decoding.rows import Ids
 from keras_transformer.decoding.search.loop import Outcome
 from keras_transformer.model.translator import Translator, row_seeds
 from keras_transformer.serving.files import DEFAULT

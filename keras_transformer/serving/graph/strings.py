@@ -3,9 +3,10 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
-from keras_transformer.text.strings import Strings
+from keras_transformer.text.strings import MARK, Strings
 from keras_transformer.text.tokenizers.base import BaseTokenizer
 
 
@@ -34,6 +35,33 @@ class GraphStrings(Strings):
     def split(self, texts: tf.Tensor, at: str, most: int) -> tuple[tf.Tensor, tf.Tensor]:
         pieces = tf.strings.split(texts, at, maxsplit=most - 1)
         return pieces.values, tf.cast(pieces.value_rowids(), tf.int32)
+
+    def take(self, table: Sequence[str], places: tf.Tensor) -> tf.Tensor:
+        return tf.gather(tf.constant(table), places)
+
+    def look_up(self, texts: tf.Tensor, table: tuple[str, ...]) -> tf.Tensor:
+        """By a search among hashes, which needs no resource that the server must set up."""
+        with tf.init_scope():
+            hashes = tf.strings.to_hash_bucket_fast(table, 2**62).numpy()
+        order = np.argsort(hashes).astype("int32")
+        found = tf.searchsorted(hashes[order], tf.strings.to_hash_bucket_fast(texts, 2**62))
+        places = tf.gather(order, tf.minimum(found, len(table) - 1))
+        return tf.where(self.take(table, places) == texts, places, -1)
+
+    def where(self, flags: tf.Tensor, texts: Any, others: Any) -> tf.Tensor:
+        return tf.where(flags, texts, others)
+
+    def finds(self, texts: tf.Tensor, pattern: str) -> tf.Tensor:
+        return tf.strings.regex_full_match(texts, f"(?s:.*)(?:{pattern})(?s:.*)")
+
+    def shifted(self, texts: tf.Tensor) -> tf.Tensor:
+        return tf.concat([texts, [MARK]], axis=0)[1:]
+
+    def lower(self, texts: tf.Tensor) -> tf.Tensor:
+        return tf.strings.lower(texts, "utf-8")
+
+    def upper(self, texts: tf.Tensor) -> tf.Tensor:
+        return tf.strings.upper(texts, "utf-8")
 
     def join(self, pieces: tf.Tensor, owners: tf.Tensor, count: Any, by: str) -> tf.Tensor:
         return tf.strings.unsorted_segment_join(pieces, owners, count, by)

@@ -101,7 +101,7 @@ class _Sizes:
     def of(cls, model: Seq2Seq, changes: dict[str, Any]) -> "_Sizes":
         usual = min(_SOURCE_LENGTH, model.decoding.max_source_length)
         options = model.translator.options({"max_source_length": usual, **changes})
-        other_engines.refuse_work_on_text("LiteRT", options)
+        other_engines.refuse_work_on_text("LiteRT", options, changes)
         if changes.get("temperature") == 0:  # That is a beam of 1, which the client can search.
             changes = changes | GREEDY
         if options.samples or any(changes.get(name) is not None for name in _NOT_CARRIED):

@@ -1,6 +1,7 @@
 """What a model needs of a tokenizer, and the special ids that it puts around a sentence."""
 
 import json
+import random
 import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -80,6 +81,12 @@ class BaseTokenizer(keras.Layer):
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         """Each text's ids, with no special ones added."""
         raise NotImplementedError
+
+    def sampling(self, dropout: float, rng: random.Random) -> "BaseTokenizer":
+        """A twin for training, whose `encode` cuts words in one of several ways, drawn by `rng`."""
+        if dropout:
+            raise InputError("`subword_dropout` needs a SentencePiece vocabulary.")
+        return self
 
     def decode(self, rows: Iterable[Sequence[int]]) -> list[str]:
         """Each row's text, up to its end token."""

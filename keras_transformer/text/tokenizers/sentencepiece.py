@@ -9,7 +9,7 @@ import io
 import random
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -126,8 +126,21 @@ class Tokenizer(BaseTokenizer):
             )
         return self._loaded
 
+    @property
+    def unknown_id(self) -> int | None:
+        """None for a vocabulary that spells in bytes whatever it lacks, as ours do."""
+        processor = self._processor
+        return None if processor.is_byte(processor.piece_to_id("<0x00>")) else processor.unk_id()
+
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         return self._processor.encode(text_list(texts))
+
+    def sampling(self, dropout: float, rng: random.Random) -> BaseTokenizer:
+        if not dropout:
+            return self
+        twin = _Sampling(self.proto, **self._id_config(), keeps_spaces=self.keeps_spaces)
+        twin.dropout, twin.seeds = dropout, functools.partial(rng.getrandbits, 31)
+        return twin
 
     def decode(self, rows: Iterable[Sequence[int]]) -> list[str]:
         return [self._processor.decode(self._content(row)) for row in rows]
@@ -149,6 +162,18 @@ class Tokenizer(BaseTokenizer):
     def get_config(self) -> dict[str, Any]:
         spaces = {"keeps_spaces": True} if self.keeps_spaces else {}
         return {**super().get_config(), **self._id_config(), **spaces}
+
+
+class _Sampling(Tokenizer):
+    """BPE skips each merge with the probability `dropout`. For unigram that is the exponent."""
+
+    dropout: float
+    seeds: Callable[[], int]
+
+    def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        sentencepiece.set_random_generator_seed(self.seeds())  # It holds for one thread.
+        drawn = {"enable_sampling": True, "alpha": self.dropout, "nbest_size": -1}
+        return self._processor.encode(text_list(texts), num_threads=1, **drawn)
 
 
 def _parse(proto: bytes) -> sentencepiece.SentencePieceProcessor:

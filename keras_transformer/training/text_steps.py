@@ -1,0 +1,84 @@
+"""Whether a run augments its pairs and its model splits sentences, and what the model stores."""
+
+import random
+from collections.abc import Iterable
+from typing import Any
+
+from keras_transformer.decoding.options import DecodingOptions
+from keras_transformer.text import spans
+from keras_transformer.text.augmentation import Pair
+from keras_transformer.text.case import Case
+from keras_transformer.text.sentences import marked
+from keras_transformer.text.strings import MARK, Strings, as_strings, compiled
+from keras_transformer.training.recipe import AUTO, CHOICES, Recipe
+
+_SAMPLE = 2000
+_LONGEST = 2000  # Characters of a side that are looked at.
+_NEARLY_ALL = 0.85
+_LIKE_LENGTH = 3  # The most that one side's bytes may be of the other's.
+_ON = {
+    "augment": "mixes in typos, tags and placeholders (--no-augment)",
+    "split_sentences": "makes a model that splits paragraphs (--no-split-sentences)",
+}
+
+
+def sample_of(pairs: Iterable[Pair], count: int) -> list[Pair]:
+    """Drawn evenly from the `count` pairs, and the same on every worker."""
+    rng = random.Random(0)
+    drawn = (pair for pair in pairs if rng.random() * count < _SAMPLE)
+    return [(source[:_LONGEST], target[:_LONGEST]) for source, target in drawn]
+
+
+def chosen(recipe: Recipe, init: DecodingOptions | None, sample: list[Pair]) -> dict[str, bool]:
+    """For a new run, what the recipe leaves open. `init` are the options of the model it adapts."""
+    left = {name: getattr(recipe, name) for name in CHOICES}
+    left = {name: value for name, value in left.items() if not isinstance(value, bool)}
+    if init is not None:
+        had = {"augment": init.protect_spans, "split_sentences": init.split_sentences}
+        return {name: had[name] for name in left}
+    suits = AUTO in left.values() and are_translated_sentences(sample)
+    return {name: suits and value == AUTO for name, value in left.items()}
+
+
+def announcement(recipe: Recipe) -> str:
+    """Empty unless either is on."""
+    on = [words for name, words in _ON.items() if getattr(recipe, name)]
+    return f"For text as people write it, the run {' and '.join(on)}." if on else ""
+
+
+def are_translated_sentences(sample: list[Pair]) -> bool:
+    """Not words, documents, formulas, summaries, or corrections within one language."""
+    sample = [pair for pair in sample if all(map(str.strip, pair))]
+    sources = as_strings(source.replace(MARK, " ").strip() for source, _ in sample)
+    single = [MARK.encode() not in text for text in marked(sources, Strings())]
+    fitting = sum(
+        one and _is_a_translation(*pair) for one, pair in zip(single, sample, strict=True)
+    )
+    return fitting >= max(_NEARLY_ALL * len(sample), 1)
+
+
+def _is_a_translation(source: str, target: str) -> bool:
+    words, others = (
+        [word for word in compiled(spans.WORD).findall(text.lower()) if len(word.encode()) > 1]
+        for text in (source, target)
+    )
+    shorter, longer = sorted(len(text.encode()) for text in (source, target))
+    shared = len(set(words) & set(others))
+    return len(words) > 1 and len(others) > shared * 1.4 and longer <= _LIKE_LENGTH * shorter
+
+
+def stored_options(recipe: Recipe, had: DecodingOptions, sample: list[Pair]) -> dict[str, Any]:
+    """The decoding options that go with the way in which the model is trained."""
+    options: dict[str, Any] = {"split_sentences": bool(recipe.split_sentences)}
+    if not recipe.augment:
+        off = {"protect_spans": False, "match_case": False, "source_scripts": (), "glossary": ()}
+        return options | off
+    sources = [source for source, _ in sample]
+    case = Case.of(as_strings(text.replace(MARK, " ") for text in sources), Strings())
+    scripts = spans.scripts_of(sources)
+    return options | {
+        "protect_spans": True,
+        # Where capitals are the corpus's own way, the model knows no other.
+        "match_case": bool((case.capitals | case.title).mean() < 0.5),
+        "source_scripts": tuple(dict.fromkeys((*had.source_scripts, *scripts))) if scripts else (),
+    }
