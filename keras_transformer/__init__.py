@@ -35,6 +35,7 @@ from keras_transformer.layers.positions import (
 from keras_transformer.layers.protocol import Decoding, NotCacheable
 from keras_transformer.layers.residual import RMSNormalization
 from keras_transformer.layers.subsampling import Subsampling
+from keras_transformer.model.ensemble import Ensemble
 from keras_transformer.model.presets import (
     TransformerConfig,
     build_language_model,
@@ -77,6 +78,7 @@ __all__ = [
     "DecodingOptions",
     "DecodingWarning",
     "EncoderBlock",
+    "Ensemble",
     "ExactFit",
     "ExactModel",
     "ExactSequential",

@@ -69,8 +69,12 @@ def given(arguments: argparse.Namespace, names: Iterable[str]) -> dict[str, Any]
     return {name: value for name, value in values.items() if value is not None}
 
 
-def add_model(parser: argparse.ArgumentParser) -> None:
+def add_model(parser: argparse.ArgumentParser, several: bool = False) -> None:
     parser.add_argument("model", metavar="MODEL", help="a run folder, a .keras file or an export")
+    parser.set_defaults(others=[])
+    if several:
+        words = "more of them, to search as one ensemble"
+        parser.add_argument("others", nargs="*", metavar="MODEL", default=[], help=words)
     group = parser.add_argument_group("decoding (a model may have its own defaults)")
     add_options(group, _DECODING)
     words = r"end an output before this text; may repeat; understands \n, \r, \t and \\"

@@ -31,6 +31,8 @@ def open_classifier(arguments: argparse.Namespace) -> tuple[Any, dict[str, Any]]
     """The model, and the arguments of `export` that those flags stand for."""
     if arguments.tokenizer is None:
         raise InputError("--labels and --multi-label need --tokenizer.")
+    if arguments.others:
+        raise InputError("Classifiers cannot be joined in an ensemble. Give one.")
     tokenizer = _open_tokenizer(arguments.tokenizer)
     from keras_transformer.model.saving import load_keras_file, stored_loss
 

@@ -32,7 +32,7 @@ _PERPLEXITY = (
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_model(parser)
+    add_model(parser, several=True)
     add_corpus(parser)
     add_text(parser)
     parser.add_argument(
@@ -67,10 +67,10 @@ def _score_pairs(arguments: argparse.Namespace) -> None:
         raise InputError(f"--compare takes at most {quality.MOST_COMPARED:,} sentences.")
     sources, *references = zip(*rows, strict=True)
     tokenize = quality.bleu_tokenizer(references[0], arguments.tokenize)
-    models = [arguments.model, *filter(None, [arguments.compare])]
+    compared = [{"model": arguments.compare, "others": []}] if arguments.compare else []
     translators = [
-        open_replies(argparse.Namespace(**vars(arguments) | {"model": m}), warn=True)
-        for m in models
+        open_replies(argparse.Namespace(**vars(arguments) | model), warn=True)
+        for model in [{}, *compared]
     ]
     for pairs in corpora:
         print(*descriptions(pairs), sep="\n", file=sys.stderr)
@@ -92,13 +92,13 @@ def _score_text(text: PlainText, arguments: argparse.Namespace) -> None:
         raise InputError(f"{flag(min(others))} does not change a perplexity. Leave it out.")
     length = options.get("max_length", _of_run(arguments.model, "recipe", "max_length") or _ROW)
 
-    def score(name: str) -> dict[str, Any]:
-        model = open_model(name)
+    def score(*names: str) -> dict[str, Any]:
+        model = open_model(*names)
         from keras_transformer.training.language_model import perplexity
 
         return perplexity(model, text, length)
 
-    scores = score(arguments.model)
+    scores = score(arguments.model, *arguments.others)
     lines = [_PERPLEXITY.format(**scores)]
     if other := arguments.compare:
         scores["compare"] = {"model": other, **score(other)}

@@ -29,7 +29,7 @@ _ABOUT_MEBIBYTES = 16
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_model(parser)
+    add_model(parser, several=True)
     parser.add_argument("--out", required=True, metavar="DIR", help="such as saved_models/en_de")
     parser.add_argument(
         "--format", choices=("savedmodel", "ctranslate2", "litert"), default="savedmodel"
@@ -74,7 +74,7 @@ def _saved_model(arguments: argparse.Namespace) -> Path:
     if given(arguments, FLAGS):
         model, options = open_classifier(arguments)
     else:
-        model, options = open_model(arguments.model, needs_text=False), {}
+        model, options = open_model(arguments.model, *arguments.others, needs_text=False), {}
     options |= decoding_options(arguments) | given(arguments, [*_PASSED_ON, "quantization"])
     return library().export(model, arguments.out, sampling=sampling, about=about, **options)
 
@@ -85,7 +85,7 @@ def _for_another_engine(arguments: argparse.Namespace) -> Path:
         raise InputError(f"{flag(name)} is for a SavedModel, not for --format {arguments.format}.")
     for name in options if arguments.format == "ctranslate2" else ():
         raise InputError(f"{flag(name)} is for a SavedModel. CTranslate2 takes options as it runs.")
-    model, kt = open_model(arguments.model, needs_text=False), library()
+    model, kt = open_model(arguments.model, *arguments.others, needs_text=False), library()
     write = kt.export_litert if arguments.format == "litert" else kt.export_ctranslate2
     return write(model, arguments.out, arguments.quantization, **options)
 

@@ -8,7 +8,7 @@ from keras_transformer.cli.plain_text import add_text, texts
 from keras_transformer.cli.startup import library
 from keras_transformer.errors import InputError
 
-_PRESETS = ("tiny", "small", "base", "big")
+_PRESETS = ("tiny", "student", "small", "base", "big")
 _BUDGET: dict[str, tuple[type, str, str]] = {
     "epochs": (int, "N", "passes over the data"),
     "steps": (int, "N", "updates of the weights"),
@@ -27,6 +27,7 @@ _RECIPE: dict[str, tuple[type, str, str]] = {
     "learning_rate": (float, "X", "the peak rate"),
     "warmup_steps": (int, "N", "updates to reach it"),
     "schedule": (str, "NAME", "cosine or inverse_sqrt"),
+    "r_drop": (float, "X", "R-Drop's weight, such as 2.5; a step then takes over twice as long"),
     "weight_decay": (float, "X", "as in AdamW; 0 for none"),
     "clip_norm": (float, "X", "clip the gradient to this norm"),
     "ema_momentum": (float, "X", "score and save a moving average of the weights"),
@@ -49,6 +50,19 @@ _CHOICES = {
     "augment": "mix in typos, tags and placeholders, so that numbers and markup come through",
     "split_sentences": "make a model that translates a paragraph sentence by sentence",
 }
+_SYNTHETIC = {
+    "--teacher": ("teacher", "MODEL", "learn from its translations of the sources"),
+    "--monolingual": ("monolingual", "F", "more sources for the teacher, one a line"),
+    "--back-translate": ("back_translate", "F", "target text, one a line, to add as pairs"),
+    "--with": ("reverse_model", "MODEL", "translates that text into the source language"),
+}
+
+
+class _Once(argparse.Action):
+    def __call__(self, parser: Any, namespace: Any, value: Any, name: str | None = None) -> None:
+        if getattr(namespace, self.dest) is not None:
+            parser.error(f"{name} takes one file: join yours")
+        setattr(namespace, self.dest, value)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -66,6 +80,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     recipe.add_argument(
         "--separate-vocabularies", action="store_true", default=None, help="one for each side"
     )
+    words = "drop repeats, copies, absurd lengths and dev sentences from the corpus"
+    recipe.add_argument("--clean", action=argparse.BooleanOptionalAction, help=words)
+    made = parser.add_argument_group("pairs that a model makes; a repeated MODEL is an ensemble")
+    for name, (destination, metavar, words) in _SYNTHETIC.items():
+        action = "append" if metavar == "MODEL" else _Once
+        made.add_argument(name, dest=destination, action=action, metavar=metavar, help=words)
     text = parser.add_argument_group("text (default: on for a new run on translated sentences)")
     for name, words in _CHOICES.items():
         text.add_argument(flag(name), action=argparse.BooleanOptionalAction, help=words)
@@ -82,7 +102,8 @@ def run(arguments: argparse.Namespace) -> None:
     config, recipe = _settings(kt, arguments)
     strategy = make_strategy(arguments.strategy)
     out, init, dev = arguments.out, arguments.init, {"dev_pairs": dev_pairs, "dev_text": dev_text}
-    kt.train(pairs, out, config, recipe, **dev, init=init, strategy=strategy)
+    made = given(arguments, [name for name, _, _ in _SYNTHETIC.values()])
+    kt.train(pairs, out, config, recipe, **dev, **made, init=init, strategy=strategy)
 
 
 def _settings(kt: Any, arguments: argparse.Namespace) -> tuple[Any, Any]:
@@ -97,5 +118,5 @@ def _settings(kt: Any, arguments: argparse.Namespace) -> tuple[Any, Any]:
         config = kt.TransformerConfig.preset(arguments.preset or "tiny")
         recipe = kt.Recipe.preset(arguments.preset or default)
     open_choices = {name: "auto" for name in _CHOICES if getattr(recipe, name) is None}
-    flags = given(arguments, [*_BUDGET, *_RECIPE, *_CHOICES, "separate_vocabularies"])
+    flags = given(arguments, [*_BUDGET, *_RECIPE, *_CHOICES, "clean", "separate_vocabularies"])
     return config, recipe.replace(**open_choices | flags)

@@ -30,7 +30,7 @@ log = logging.getLogger("keras_transformer")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_model(parser)
+    add_model(parser, several=True)
     parser.add_argument("--input", metavar="F", help="text, PO or XLIFF (default: standard input)")
     parser.add_argument(
         "--output", metavar="F", help="appears once whole (default: standard output)"

@@ -24,7 +24,9 @@ _EXPLAINS_A_SHORT_OUTPUT = (Status.SOURCE_CUT, Status.OVER_BUDGET)
 log = logging.getLogger("keras_transformer")
 
 
-def open_model(name: str, needs_text: bool = True) -> "Seq2Seq":
+def open_model(name: str, *others: str, needs_text: bool = True) -> "Seq2Seq":
+    if others:
+        return library().Ensemble([open_model(x, needs_text=needs_text) for x in (name, *others)])
     path = local_path(name)
     if not path.exists():
         raise InputError(
@@ -42,9 +44,9 @@ def open_answers(
     arguments: argparse.Namespace, show: Show | None = None, hears: bool = False
 ) -> tuple[Replies, str]:
     """The function, and what to say of a source that it cuts. With `hears`, it takes WAV files."""
-    options, name = decoding_options(arguments), arguments.model
-    export = model_export(local_path(name))
-    return _export(export, options, hears) if export else _model(name, options, show, hears)
+    options, names = decoding_options(arguments), [arguments.model, *arguments.others]
+    export = None if arguments.others else model_export(local_path(arguments.model))
+    return _export(export, options, hears) if export else _model(names, options, show, hears)
 
 
 def open_replies(
@@ -85,9 +87,9 @@ def _report(line: int, reply: Reply, cut_to: str) -> None:
 
 
 def _model(
-    name: str, options: dict[str, Any], show: Show | None, hears: bool
+    names: list[str], options: dict[str, Any], show: Show | None, hears: bool
 ) -> tuple[Replies, str]:
-    model = open_model(name, needs_text=not hears)
+    model = open_model(*names, needs_text=not hears)
     if hears:
         model.translator.front_end()
     if "beam_size" not in options and not model.decoding.replace(**options | {"n_best": 1}).samples:
@@ -118,7 +120,7 @@ def _export(path: Path, options: dict[str, Any], hears: bool) -> tuple[Replies, 
     steps = [name for name in (*TEXT_STEPS, "glossary") if name in options]
     if any(options[name] != fixed.get(name, False) for name in steps) and loads_back:
         # The graph has its steps on text built in, and the model behind it has not.
-        return _model(str(path), fixed | options, None, hears)
+        return _model([str(path)], fixed | options, None, hears)
     signature, inputs = _signature_for(card, options)
     exported = ExportedModel(path, [signature], quick_start=True)
     if "prefix" in exported.signatures[signature]:

@@ -102,6 +102,31 @@ class SequenceLoss(PerTokenLoss):
 
 
 @register
+class RDrop(SequenceLoss):
+    """R-Drop (Liang et al., 2021): two passes under different dropout are pulled together.
+
+    A `Seq2Seq` gives this loss both passes' outputs, side by side on the last axis.
+
+    Args:
+        weight: On the mean of the two divergences, beside the mean of the two cross-entropies.
+    """
+
+    def __init__(self, weight: float, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.weight = weight
+
+    def call(self, y_true: Tensor, y_pred: Tensor) -> Tensor:
+        passes = ops.split(y_pred, 2, axis=-1)
+        p, q = (ops.log_softmax(x if self.from_logits else _log(x)) for x in passes)
+        divergences = ops.sum((ops.exp(p) - ops.exp(q)) * (p - q), axis=-1)
+        entropies = (self._cross_entropy(y_true, x, self.label_smoothing) for x in passes)
+        return (sum(entropies) + self.weight * divergences) / 2
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "weight": self.weight}
+
+
+@register
 class WrappedLoss(PerTokenLoss):
     """A user's loss, as a mean over real tokens."""
 

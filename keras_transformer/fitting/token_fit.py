@@ -13,6 +13,7 @@ from keras_transformer.fitting.exact_fit import ExactFit
 from keras_transformer.fitting.loss import (
     Perplexity,
     PerTokenMetric,
+    RDrop,
     SequenceLoss,
     TokenAccuracy,
     per_token,
@@ -157,9 +158,11 @@ class TokenFit(ExactFit):
         training: bool = True,
     ) -> Tensor:
         weights = self._by_output(sample_weight, "sample_weight")
-        y, y_pred, sample_weight = map(
-            self._packed, (self._labels_by_output(y), tree.flatten(y_pred), weights)
-        )
+        outputs, at = tree.flatten(y_pred), self.replay.logits_index
+        if isinstance(self._logits_part(self.loss), RDrop):
+            again = tree.flatten(self(x, training=True))[at] if training else outputs[at]
+            outputs[at] = ops.concatenate([outputs[at], again], axis=-1)
+        y, y_pred, sample_weight = map(self._packed, (self._labels_by_output(y), outputs, weights))
         loss = super().compute_loss(x, y, y_pred, sample_weight, training)
         if self._log_loss is not None:
             self._log_loss(loss, self._terms.main_first(y_pred)[0].items)

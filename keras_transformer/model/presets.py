@@ -24,16 +24,18 @@ BIASES: dict[str, Callable[..., PositionBias]] = {
 }
 POSITIONS = ("sinusoidal", "learned", "rotary", *BIASES)
 
+_TINY = {
+    "encoder_layers": 4,
+    "decoder_layers": 4,
+    "d_model": 128,
+    "num_heads": 4,
+    "ff_dim": 256,
+    "dropout": 0.15,
+    "norm_first": True,
+}
 PRESETS: dict[str, dict[str, Any]] = {
-    "tiny": {
-        "encoder_layers": 4,
-        "decoder_layers": 4,
-        "d_model": 128,
-        "num_heads": 4,
-        "ff_dim": 256,
-        "dropout": 0.15,
-        "norm_first": True,
-    },
+    "tiny": _TINY,
+    "student": {**_TINY, "encoder_layers": 6, "decoder_layers": 1, "dropout": 0.05},
     "small": {"d_model": 256, "num_heads": 4, "ff_dim": 1024, "norm_first": True},
     "base": {},
     "big": {"d_model": 1024, "num_heads": 16, "ff_dim": 4096, "dropout": 0.3},
@@ -85,7 +87,7 @@ class TransformerConfig:
 
     @classmethod
     def preset(cls, name: str, **changes: Any) -> "TransformerConfig":
-        """`"tiny"`, `"small"`, `"base"` or `"big"`, with any attributes changed."""
+        """`"tiny"`, `"student"`, `"small"`, `"base"` or `"big"`, with any attributes changed."""
         check_choice("preset", name, PRESETS)
         return cls(**{**PRESETS[name], **changes})
 

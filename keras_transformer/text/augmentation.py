@@ -329,7 +329,7 @@ class Augmenter:
 
     def invented(self, rng: random.Random) -> str:
         """A name, from parts of words of both languages, and now and then any letters."""
-        parts = []
+        parts: list[str] = []
         for _ in range(rng.choice((1, 2, 2, 3))):
             word = rng.choice(self._known)
             start = rng.randrange(len(word)) if parts else 0

@@ -69,9 +69,13 @@ class VariedBatches(Batches):
         @functools.lru_cache(maxsize=2)  # Prefetching may go back and forth at an epoch's end.
         def of_epoch(epoch: int) -> Batches:
             rng = random.Random(f"{seed} {epoch}")
-            sides = [x.sampling(subword_dropout, rng) for x in (tokenizer, source_tokenizer)]
+            target, source = (
+                x.sampling(subword_dropout, rng) for x in (tokenizer, source_tokenizer)
+            )
             text = augment(spool, rng) if augment else spool
-            return Batches(text, *sides, batch_tokens, max_length, seed, name, reports=False)
+            return Batches(
+                text, target, source, batch_tokens, max_length, seed, name, reports=False
+            )
 
         self._of_epoch, self._length = of_epoch, len(of_epoch(0))
         self.store: TokenStore = of_epoch(0).store

@@ -33,6 +33,8 @@ from keras_transformer.training.recipe import Recipe
 from keras_transformer.training.reports import read_log
 
 ADAPTER_FILE = "adapter.npz"
+_PENALTIES = (0.6, 1.0, 1.4, 1.8)
+_TUNING_PAIRS = range(100, 1001)  # With fewer, chance would choose. More take long, and add little.
 
 log = logging.getLogger("keras_transformer")
 
@@ -86,16 +88,39 @@ class BestModel:
         """By greedy search, which ranks checkpoints as a beam does at a fraction of the time."""
         if not self._dev_pairs:
             return {}
-        sources, references = zip(*self._dev_pairs, strict=True)
-        found = self._copy.translate_n_best(sources, beam_size=1, n_best=1)
-        scores = corpus_scores([best.text for best, *_ in found], references)
+        scores = self._scores(self._dev_pairs, beam_size=1)
         return {"val_bleu": scores["bleu"], "val_chrf": scores["chrf"]}
+
+    def _scores(self, pairs: list[tuple[str, str]], **options: Any) -> dict[str, float]:
+        sources, references = zip(*pairs, strict=True)
+        translator = self._copy.translator  # Below `translate`, which would warn of a young model.
+        replies = translator.replies(sources, None, translator.options({"n_best": 1, **options}))
+        return corpus_scores([best.text for (best, *_), _ in replies], references)
 
     def offer(self, row: Row, is_last: bool) -> None:
         """Keeps the weights last taken, whose evaluation is `row`, if they are the best so far."""
         stamp = self._stamp_for(row)._replace(is_last=is_last)
         if self._best is None or stamp.rank > self._best.rank:
             self._best, self._unsaved = stamp, self._copy.get_weights()
+
+    def tune_search(self) -> str | None:
+        """Gives the best model the length penalty that scores best on the dev set, and says so."""
+        pairs, options = self._dev_pairs[: _TUNING_PAIRS[-1]], self._copy.decoding
+        searches = options.beam_size > 1 and options.temperature != 0 and not options.samples
+        if len(pairs) not in _TUNING_PAIRS or not searches:
+            return None
+        if self._unsaved is None:
+            if _stamp_on(self._path) is None:  # It is not this run's to change.
+                return None
+            self._unsaved = load_model(self._path).get_weights()
+        self._copy.set_weights(self._unsaved)
+        metric = "bleu" if self._budget.recipe.metric == "bleu" else "chrf"
+        penalties = dict.fromkeys((options.length_penalty, *_PENALTIES))  # A tie changes nothing.
+        scores = {x: self._scores(pairs, length_penalty=x)[metric] for x in penalties}
+        best = max(scores, key=scores.__getitem__)
+        self._copy.decoding = options.replace(length_penalty=best)
+        listed = ", ".join(f"{penalty:g} scores {score:.2f}" for penalty, score in scores.items())
+        return f"The model keeps a length penalty of {best:g}. By dev {metric}, {listed}."
 
     def save(self) -> None:
         """Writes the best weights, if that is still to do. After a failure, call it again."""
@@ -141,6 +166,8 @@ class BestModel:
         restore(self._model, file.read_bytes())
         self.take_weights()
         self._best, self._unsaved = self._stamp_at(found[file]), self._copy.get_weights()
+        if any(map(self._budget.is_over, found.values())):
+            self.tune_search()
         self.save()
         lost, short = self._best_of(history), ""
         if lost is not None and lost.rank > self._best.rank:

@@ -24,7 +24,7 @@ def recipe_for_text(recipe: Recipe) -> Recipe:
     """Smoothed labels would raise the perplexity, and there is no BLEU to pick a model by."""
     fixed = {"label_smoothing": 0.0, "metric": "loss"}
     fixed |= {"separate_vocabularies": False, "source_vocab_kind": None}
-    fixed |= {"subword_dropout": 0.0, **dict.fromkeys(CHOICES, False)}
+    fixed |= {"subword_dropout": 0.0, "clean": False, **dict.fromkeys(CHOICES, False)}
     for name, value in fixed.items():
         if getattr(recipe, name) not in (value, getattr(Recipe, name), AUTO):
             raise InputError(f"`{name}` is a setting for pairs. Leave it out to train on text.")

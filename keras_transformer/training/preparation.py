@@ -14,9 +14,12 @@ from keras_transformer.backend.tensors import nested_layers
 from keras_transformer.errors import InputError
 from keras_transformer.model.seq2seq import Seq2Seq
 from keras_transformer.paths import replacing
+from keras_transformer.text.batching import Batches
+from keras_transformer.text.corpus.flaws import Flaws
 from keras_transformer.text.corpus.pairs import Corpus, as_pairs, column_names
 from keras_transformer.text.token_store import TokenStore
 from keras_transformer.text.tokenizers.sentencepiece import Tokenizer
+from keras_transformer.text.varied import VariedBatches
 from keras_transformer.training.recipe import Recipe
 
 Pairs = Iterable[tuple[str, str]]
@@ -82,6 +85,35 @@ def held_to_its_text(
 
     collections.deque(read(), maxlen=0)
     return read, record
+
+
+def inspected(
+    pairs: Pairs, dev_pairs: Pairs | None, clean: bool, say: Callable[[str], None]
+) -> Pairs:
+    """Reports the corpus's flaws; with `clean`, gives it without them."""
+    flaws = Flaws(pairs, dev_pairs or ())
+    if report := flaws.report():
+        say(f"{report} {'They are dropped.' if clean else '--clean drops them.'}")
+    if clean and report and not flaws.sound.any():
+        raise InputError(f"--clean leaves nothing to train on. {report}")
+    return Corpus(lambda: flaws.without(pairs), "clean pairs") if clean else pairs
+
+
+def batches_for(pairs: Pairs, model: Seq2Seq, recipe: Recipe, name: str) -> Batches:
+    """`name` is "training" or "dev"; only the first is augmented."""
+    assert model.tokenizer is not None
+    tables = (model.replay.source.max_length, model.replay.max_target_length)
+    limit = min(filter(None, (recipe.max_length, *tables)))
+    arguments = (pairs, model.tokenizer, model.source_tokenizer, recipe.batch_tokens, limit)
+    if name == "dev" or not (recipe.augment or recipe.subword_dropout):
+        return Batches(*arguments, recipe.seed, f"{name} pairs")
+    return VariedBatches(
+        *arguments,
+        recipe.seed,
+        f"{name} pairs",
+        own_scripts=model.decoding.source_scripts if recipe.augment else None,
+        subword_dropout=recipe.subword_dropout,
+    )
 
 
 def first_of(pairs: Pairs, count: int) -> list[tuple[str, str]]:

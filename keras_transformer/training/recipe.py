@@ -8,6 +8,7 @@ from typing import Any
 import keras
 
 from keras_transformer.errors import InputError, check_choice, check_positive, check_rates
+from keras_transformer.fitting.loss import RDrop, SequenceLoss
 from keras_transformer.fitting.schedule import WarmupSchedule
 from keras_transformer.text.tokenizers.sentencepiece import KINDS
 
@@ -15,14 +16,16 @@ BUDGETS = ("epochs", "steps", "minutes")
 CHOICES, AUTO = ("augment", "split_sentences"), "auto"  # Those may be left to the run.
 
 _PAPER = {"vocab_size": 32_000, "batch_tokens": 5000, "accumulation": 5, "schedule": "inverse_sqrt"}
+_TINY = {
+    "algorithm": "muon",
+    "batch_tokens": 2560,
+    "learning_rate": 5e-3,
+    "warmup_steps": 200,
+    "weight_decay": 0.15,
+}
 PRESETS: dict[str, dict[str, Any]] = {
-    "tiny": {
-        "algorithm": "muon",
-        "batch_tokens": 2560,
-        "learning_rate": 5e-3,
-        "warmup_steps": 200,
-        "weight_decay": 0.15,
-    },
+    "tiny": _TINY,
+    "student": {**_TINY, "weight_decay": 0.05},
     "small": {"batch_tokens": 3072, "learning_rate": 1.5e-3, "warmup_steps": 600, "epochs": 20},
     "base": {**_PAPER, "learning_rate": 7e-4, "warmup_steps": 4000, "steps": 100_000},
     "big": {**_PAPER, "learning_rate": 5e-4, "warmup_steps": 4000, "steps": 300_000},
@@ -46,6 +49,8 @@ class Recipe:
         source_vocab_kind: The source's kind, if it differs; implies separate vocabularies.
         max_length: Pairs with more tokens on either side are skipped and reported. Plain text is
             packed into rows of this length.
+        clean: Drops the pairs that a run reports: repeats, copies of the source, absurd ratios of
+            length, and those whose source is a dev sentence.
         augment: Mixes typos, dropped stops, invented names, tags and placeholders into the pairs,
             anew for each epoch, and gives the model `protect_spans` and `match_case`. `"auto"`
             does so if the corpus is one of translated sentences. With `"auto"` or None, a resumed
@@ -61,6 +66,8 @@ class Recipe:
         warmup_steps: Steps to reach it.
         schedule: `"cosine"` anneals to zero as the budget ends; `"inverse_sqrt"` is the paper's.
         label_smoothing: See `SequenceLoss`.
+        r_drop: Runs each batch twice, with other dropout, and adds this times the divergence
+            between the two results to the loss. The paper's 5 is 2.5 here. 0 turns it off.
         weight_decay: Decoupled, as in AdamW; 0 turns it off. Muon decays only the matrices.
         clip_norm: The most that the whole gradient's norm may be.
         ema_momentum: Keeps a moving average of the weights, which is what is scored and saved.
@@ -82,6 +89,7 @@ class Recipe:
     separate_vocabularies: bool = False
     source_vocab_kind: str | None = None
     max_length: int = 256
+    clean: bool = False
     augment: bool | str | None = None
     split_sentences: bool | str | None = None
     subword_dropout: float = 0.0
@@ -92,6 +100,7 @@ class Recipe:
     warmup_steps: int = 400
     schedule: str = "cosine"
     label_smoothing: float = 0.1
+    r_drop: float = 0.0
     weight_decay: float | None = None
     clip_norm: float | None = None
     ema_momentum: float | None = None
@@ -112,8 +121,9 @@ class Recipe:
         check_rates(subword_dropout=self.subword_dropout)
         for name in CHOICES:
             check_choice(name, getattr(self, name), (True, False, AUTO, None))
-        if not 0 <= (self.weight_decay or 0) < math.inf:
-            raise InputError(f"`weight_decay` must be 0 or more. Received: {self.weight_decay!r}")
+        for name in ("weight_decay", "r_drop"):
+            if not 0 <= ((value := getattr(self, name)) or 0) < math.inf:
+                raise InputError(f"`{name}` must be 0 or more. Received: {value!r}")
         for name in ("minutes", "learning_rate", "clip_norm"):
             if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
                 raise InputError(f"`{name}` must be above 0. Received: {value!r}")
@@ -150,6 +160,11 @@ class Recipe:
     def optimizer(self) -> keras.Optimizer:
         """For your own `fit`. Not knowing your budget, it always follows `"inverse_sqrt"`."""
         return self._optimizer(WarmupSchedule(self.learning_rate, self.warmup_steps))
+
+    def _loss(self) -> SequenceLoss:
+        if self.r_drop:
+            return RDrop(self.r_drop, label_smoothing=self.label_smoothing)
+        return SequenceLoss(self.label_smoothing)
 
     def _optimizer(self, learning_rate: Any) -> keras.Optimizer:
         adam = functools.partial(keras.optimizers.Adam, beta_2=0.98)

@@ -16,7 +16,6 @@ import keras
 from keras_transformer.errors import InputError, TrainingError
 from keras_transformer.fitting.callbacks import KeepRawWeights
 from keras_transformer.fitting.cluster import Cluster
-from keras_transformer.fitting.loss import SequenceLoss
 from keras_transformer.model.presets import (
     TransformerConfig,
     build_language_model,
@@ -31,7 +30,6 @@ from keras_transformer.text.corpus.plain_text import PlainText
 from keras_transformer.text.dataset import by_epoch, from_position
 from keras_transformer.text.packing import TextBatches
 from keras_transformer.text.tokenizers.sentencepiece import Tokenizer
-from keras_transformer.text.varied import VariedBatches
 from keras_transformer.training import (
     best_model,
     checkpoints,
@@ -45,6 +43,7 @@ from keras_transformer.training.progress import Budget, Progress
 from keras_transformer.training.recipe import AUTO, Recipe
 from keras_transformer.training.reports import ProgressBar, show
 from keras_transformer.training.supervisor import Outputs, Stopped, Supervisor
+from keras_transformer.training.synthetic import Lines, Model, Synthesis
 
 DEV_SENTENCES = 2000  # Those that are translated at each evaluation.
 
@@ -58,6 +57,10 @@ def train(
     dev_pairs: Any = None,
     dev_text: PlainText | None = None,
     init: Seq2Seq | str | Path | None = None,
+    teacher: Model | Sequence[Model] | None = None,
+    monolingual: Lines | None = None,
+    back_translate: Lines | None = None,
+    reverse_model: Model | Sequence[Model] | None = None,
     strategy: Any = None,
     callbacks: Sequence[keras.callbacks.Callback] = (),
     verbose: bool = True,
@@ -76,6 +79,12 @@ def train(
         dev_pairs: Pairs to score the model on, so that the best one is kept.
         dev_text: The same for a language model. By default, the end of its text is held out.
         init: A model with a tokenizer, or its path, to train a copy of. `config` is then unused.
+        teacher: A model or its path, or a list of them for an ensemble. It translates the pairs'
+            sources, and the run learns from its translations in place of the targets.
+        monolingual: More sentences for the teacher: a list, or a file with one to a line.
+        back_translate: Sentences of the target language, in the same forms. Each is added as a
+            target, with its translation by `reverse_model` as a tagged source.
+        reverse_model: Like `teacher`, but from the target language into the source language.
         strategy: A MirroredStrategy or a MultiWorkerMirroredStrategy; by default, one device.
         callbacks: For `model.fit`. To them, an epoch is the stretch between two evaluations.
         verbose: Whether to print progress.
@@ -96,8 +105,11 @@ def train(
         raise InputError("LoRA (`lora_rank`) adapts a trained model: give --init.")
     _refuse_other_schedules(callbacks)
     folder, cluster = local_path(out), Cluster(strategy)
+    synthesis = Synthesis(teacher, monolingual, back_translate, reverse_model)
     corpus: Any
     dev: Any
+    if on_text and synthesis.record:
+        raise InputError("A teacher and back-translation make pairs, not plain text.")
     if on_text:
         recipe = language_model.recipe_for_text(recipe)
         summary = [] if dev_text else ["The end of the text is held out, to measure perplexity."]
@@ -110,7 +122,8 @@ def train(
         folder=folder,
         corpus=corpus,
         dev=dev,
-        data=data,
+        data=data | ({"synthetic": synthesis.record} if synthesis.record else {}),
+        synthesis=synthesis,
         summary=summary,
         config=TransformerConfig.preset(config) if isinstance(config, str) else config,
         recipe=recipe,
@@ -151,6 +164,7 @@ class _Run:
     corpus: Any
     dev: Any  # Like the corpus, or None.
     data: dict[str, Any]  # What identifies those two.
+    synthesis: Synthesis
     summary: list[str]  # For each of their files, its columns and its first pair.
     config: TransformerConfig
     recipe: Recipe
@@ -236,8 +250,10 @@ class _Run:
         self._say(f"The run in {self.folder} is already finished, at step {step}.")
 
     def _train(self, callbacks: Sequence[keras.callbacks.Callback]) -> None:
+        sample = self._sample  # Of the pairs as they were given.
+        self.corpus = self._prepared_corpus()
         model = self._model()
-        self._set_text_steps(model)
+        model.decoding = text_steps.with_steps(self.recipe, model.decoding, sample)
         batches = self._batches(self.corpus, model, "training")
         budget = Budget(self.recipe.replace(metric=self._metric), len(batches))
         self._set_decoding(model, batches)
@@ -255,6 +271,10 @@ class _Run:
             self._say(f"Finished at step {progress.step}.{early}{self._result(progress)}")
         self._on_chief(outputs.best.save if outputs else lambda: None)
 
+    def _prepared_corpus(self) -> Any:
+        pairs = preparation.inspected(self.corpus, self.dev, self.recipe.clean, self._say)
+        return self.synthesis.corpus(pairs, self.folder, self._on_chief, self._say)
+
     def _model(self) -> Seq2Seq:
         recipe, strategy = self.recipe, self.cluster.strategy
         tokenizers = (
@@ -268,18 +288,12 @@ class _Run:
                     model.enable_lora(recipe.lora_rank)
             else:
                 model = self._new_model(*tokenizers)
-            model.compile(
-                recipe._optimizer(recipe.learning_rate), SequenceLoss(recipe.label_smoothing)
-            )
+            model.compile(recipe._optimizer(recipe.learning_rate), recipe._loss())
             model.optimizer.build(model.trainable_variables)
         return model
 
     def _new_model(self, *tokenizers: Tokenizer) -> Seq2Seq:
         return build_transformer(self.config, *tokenizers, dtype=self.recipe.precision)
-
-    def _set_text_steps(self, model: Seq2Seq) -> None:
-        options = text_steps.stored_options(self.recipe, model.decoding, self._sample)
-        model.decoding = model.decoding.replace(**options)
 
     def _set_decoding(self, model: Seq2Seq, batches: Batches) -> None:
         preparation.allow_for_long_targets(model, batches.store)
@@ -289,25 +303,7 @@ class _Run:
         return Tokenizer(self._on_chief(lambda: preparation.vocabulary(self.folder, side, learn)))
 
     def _batches(self, corpus: Any, model: Seq2Seq, name: str) -> Batches:
-        assert model.tokenizer is not None
-        recipe, replay = self.recipe, model.replay
-        tables = (replay.source.max_length, replay.max_target_length)
-        limit = min(filter(None, (recipe.max_length, *tables)))
-        kind: Callable[..., Batches] = Batches
-        if name == "training" and (recipe.augment or recipe.subword_dropout):
-            scripts = model.decoding.source_scripts if recipe.augment else None
-            kind = functools.partial(
-                VariedBatches, own_scripts=scripts, subword_dropout=recipe.subword_dropout
-            )
-        return kind(
-            corpus,
-            model.tokenizer,
-            model.source_tokenizer,
-            recipe.batch_tokens,
-            limit,
-            recipe.seed,
-            f"{name} pairs",
-        )
+        return preparation.batches_for(corpus, model, self.recipe, name)
 
     def _size(self, batches: Batches) -> str:
         return f"{len(batches.store):,} pairs"
@@ -375,6 +371,9 @@ class _TextRun(_Run):
     @functools.cached_property
     def _sample(self) -> list[tuple[str, str]]:
         return []
+
+    def _prepared_corpus(self) -> Any:
+        return self.corpus
 
     def _new_model(self, *tokenizers: Tokenizer) -> Seq2Seq:
         return build_language_model(self.config, *tokenizers, dtype=self.recipe.precision)

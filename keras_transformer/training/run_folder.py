@@ -22,7 +22,8 @@ _SECTIONS: dict[str, Any] = {
     "data": dict,
 }
 
-_UNRECORDED = {"lora_rank": None, "subword_dropout": 0.0, **dict.fromkeys(CHOICES, False)}
+_UNRECORDED = {"lora_rank": None, "subword_dropout": 0.0, "r_drop": 0.0, "clean": False}
+_UNRECORDED |= dict.fromkeys(CHOICES, False)
 # Format 1's `tiny` recipe was another, so the command that began such a run now asks for other
 # settings than the run has.
 _UNRECORDED_IN_1 = {"algorithm": "adam"}
@@ -141,6 +142,8 @@ def _differences(stored: dict[str, Any], settings: dict[str, Any]) -> Iterator[s
     for name, words in {"train": "training", "dev": "dev"}.items():
         if stored["data"].get(name) != settings["data"][name]:
             yield f"other {words} data"
+    if stored["data"].get("synthetic") != settings["data"].get("synthetic"):
+        yield "another teacher, reverse model or text for them"
     if stored.get("init") != settings["init"]:
         yield "another model to start from"
     for section in ("model", "recipe"):

@@ -142,7 +142,9 @@ class Supervisor(keras.callbacks.Callback):
         row = self.progress.history[-1]
         if outputs.bar:
             outputs.bar.say(summary(row) + ("  (best)" if is_best else ""))
-        outputs.best.offer(row, is_last=self._budget.is_over(self.progress))
+        outputs.best.offer(row, is_last := self._budget.is_over(self.progress))
+        if is_last and (tuned := outputs.best.tune_search()) and outputs.bar:
+            outputs.bar.say(tuned)
         with _surviving("the log"):
             write_reports(outputs.folder, self.progress.history)
 

@@ -2,7 +2,6 @@
 
 import random
 from collections.abc import Iterable
-from typing import Any
 
 from keras_transformer.decoding.options import DecodingOptions
 from keras_transformer.text import spans
@@ -67,18 +66,18 @@ def _is_a_translation(source: str, target: str) -> bool:
     return len(words) > 1 and len(others) > shared * 1.4 and longer <= _LIKE_LENGTH * shorter
 
 
-def stored_options(recipe: Recipe, had: DecodingOptions, sample: list[Pair]) -> dict[str, Any]:
-    """The decoding options that go with the way in which the model is trained."""
-    options: dict[str, Any] = {"split_sentences": bool(recipe.split_sentences)}
-    if not recipe.augment:
+def with_steps(recipe: Recipe, options: DecodingOptions, sample: list[Pair]) -> DecodingOptions:
+    """The model's options, with the steps on text that go with the way in which it is trained."""
+    options = options.replace(split_sentences=bool(recipe.split_sentences))
+    if not recipe.augment:  # Placeholders that it has learned, it would now forget.
         off = {"protect_spans": False, "match_case": False, "source_scripts": (), "glossary": ()}
-        return options | off
+        return options.replace(**off) if options.protect_spans else options
     sources = [source for source, _ in sample]
     case = Case.of(as_strings(text.replace(MARK, " ") for text in sources), Strings())
     scripts = spans.scripts_of(sources)
-    return options | {
-        "protect_spans": True,
+    return options.replace(
+        protect_spans=True,
         # Where capitals are the corpus's own way, the model knows no other.
-        "match_case": bool((case.capitals | case.title).mean() < 0.5),
-        "source_scripts": tuple(dict.fromkeys((*had.source_scripts, *scripts))) if scripts else (),
-    }
+        match_case=bool(2 * (case.capitals | case.title).sum() <= len(sources)),
+        source_scripts=tuple(dict.fromkeys((*options.source_scripts, *scripts))) if scripts else (),
+    )

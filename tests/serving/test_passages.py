@@ -42,6 +42,15 @@ def test_each_sentence_is_translated_in_its_place(translator, served):
     assert translator.translate([], **SPLIT) == served(text=[])["text"].tolist() == []
 
 
+def test_a_space_comes_between_sentences_that_had_none(translator, served):
+    (text,) = translator.translate(["one。two"], **SPLIT)
+    assert (
+        served.translate(["one。two"])
+        == [text]
+        == [" ".join(translator.translate(["one。", "two"]))]
+    )
+
+
 def test_the_nth_best_holds_each_sentences_nth_best(translator, served):
     ranks = list(zip(*translator.translate_n_best(SENTENCES, n_best=4), strict=True))
     texts = [laid_out(found.text for found in rank) for rank in ranks]

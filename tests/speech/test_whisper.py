@@ -107,7 +107,7 @@ def test_a_checkpoint_s_own_choices_are_the_defaults(generation, language, task,
     assert model.decoding.max_length == checkpoint.POSITIONS - (4 if task else 2)
 
 
-def test_mistakes_are_named(model, folder, translator, tmp_path):
+def test_mistakes_are_named(model, folder, translator):
     for words, mistake in {
         "one of auto, de, en, fr": lambda: kt.import_pretrained(folder, language="xx"),
         "one of transcribe, translate": lambda: model.transcribe(FILES, task="sing"),
@@ -117,7 +117,6 @@ def test_mistakes_are_named(model, folder, translator, tmp_path):
         "a list of WAV files": lambda: model.transcribe("a.wav"),
         "at most 16000 samples": lambda: model.generate(floats(1, 16_001)),
         "too long": lambda: model.translate(FILES[:1], prefixes=["x" * 21]),
-        "CTranslate2": lambda: kt.export_ctranslate2(model, tmp_path / "c"),
         "Say what is spoken": lambda: kt.make_speech_dataset(model, FILES[:1], ["a"]),
         "Recording 0 is over 1 s": lambda: kt.make_speech_dataset(model, [wav(tone(9, 2))], ["a"]),
         "Text 0 takes 25": lambda: kt.make_speech_dataset(
@@ -126,6 +125,12 @@ def test_mistakes_are_named(model, folder, translator, tmp_path):
     }.items():
         with pytest.raises(kt.InputError, match=words):
             mistake()
+
+
+@pytest.mark.slow
+def test_ctranslate2_refuses_it(model, tmp_path):
+    with pytest.raises(kt.InputError, match="CTranslate2"):
+        kt.export_ctranslate2(model, tmp_path / "c")
 
 
 @pytest.mark.slow

@@ -52,7 +52,7 @@ def tied_loss(
     """
     real = tf.cast(tf.where(weights != 0), tf.int32)
     rows, labels, weights = (tf.gather(x, real[:, 0]) for x in (vectors, labels, weights))
-    factors, rows = [rows, tf.cast(table, rows.dtype)], tf.cast(rows, tf.float32)
+    factors, rows = (rows, tf.cast(table, rows.dtype)), tf.cast(rows, tf.float32)
     weighted = rows * weights[:, None]
     (log_sum, picked, correct, expected), by_table = _in_chunks(*factors, labels, weighted)
     # The smoothed label is linear in the table, so its terms come from the small matrices.

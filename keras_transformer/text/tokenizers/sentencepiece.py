@@ -172,7 +172,7 @@ class _Sampling(Tokenizer):
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         sentencepiece.set_random_generator_seed(self.seeds())  # It holds for one thread.
-        drawn = {"enable_sampling": True, "alpha": self.dropout, "nbest_size": -1}
+        drawn: Any = {"enable_sampling": True, "alpha": self.dropout, "nbest_size": -1}
         return self._processor.encode(text_list(texts), num_threads=1, **drawn)
 
 
