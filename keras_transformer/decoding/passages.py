@@ -63,7 +63,8 @@ class Passages:
         """
         ledger, strings, xp, cut = self._ledger, self._strings, self._ledger.xp, self._cut
         self._hand_up(status)
-        texts = cut.joined(self._before[:, None] + texts + self._after[:, None], MARK)
+        before = strings.take(["", MARK], xp.minimum(cut.places, 1)) + self._before
+        texts = cut.joined(before[:, None] + texts + self._after[:, None])
         texts = xp.reshape(unmarked(xp.reshape(texts, [-1]), strings), [-1, scores.shape[1]])
         # A list that the search could not fill for one sentence ends in blanks for its row.
         filled = ~cut.in_any(~is_possible(scores))

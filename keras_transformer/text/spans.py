@@ -78,7 +78,7 @@ def _any_of(scripts: Iterable[str]) -> str:
 
 def scripts_of(texts: Iterable[str]) -> tuple[str, ...]:
     """The scripts in which a language is written, from a sample of it."""
-    letters = collections.Counter(regex.findall(r"\p{L}", " ".join(texts)))
+    letters = collections.Counter(regex.findall(r"[^\P{L}\p{Common}]", " ".join(texts)))
     counts = collections.Counter[str]()
     for letter, count in letters.items():
         counts[next((s for s in SCRIPTS if regex.match(rf"\p{{{s}}}", letter)), "")] += count

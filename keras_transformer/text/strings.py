@@ -74,11 +74,11 @@ class Cut(NamedTuple):
         """For each piece, the sum over those before it in its row."""
         return running_total(values) - self.for_each(running_total(self.totals(values)))
 
-    def joined(self, pieces: Tensor, by: str = "") -> Tensor:
+    def joined(self, pieces: Tensor) -> Tensor:
         """A text for each row, from one for each piece; or from several, as `[pieces, n]`."""
         if len(pieces.shape) == 1:
-            return self.joined(pieces[:, None], by)[:, 0]
-        return self.strings.join(pieces, self.owners, self.count, by)
+            return self.joined(pieces[:, None])[:, 0]
+        return self.strings.join(pieces, self.owners, self.count)
 
 
 def _summable(values: Tensor) -> Tensor:
@@ -172,10 +172,10 @@ class Strings:
     def upper(self, texts: Tensor) -> Tensor:
         return np.array([text.decode().upper().encode() for text in texts], object)
 
-    def join(self, pieces: Tensor, owners: Tensor, count: int, by: str) -> Tensor:
-        """Undoes `split` in each column: from `[pieces, n]` to `[count, n]`."""
+    def join(self, pieces: Tensor, owners: Tensor, count: int) -> Tensor:
+        """Each row's pieces in each column: from `[pieces, n]` to `[count, n]`."""
         rows = np.split(pieces, np.searchsorted(owners, np.arange(count)))[1:]
-        joined = [by.encode().join(column) for row in rows for column in row.T]
+        joined = [b"".join(column) for row in rows for column in row.T]
         return np.array(joined, object).reshape(count, pieces.shape[1])
 
     def holds(self, texts: Tensor, wanted: bytes) -> Tensor:

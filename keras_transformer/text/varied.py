@@ -5,6 +5,7 @@ import itertools
 import json
 import os
 import random
+import threading
 from collections.abc import Iterable, Iterator
 
 from keras_transformer.text.augmentation import Augmenter, Pair
@@ -77,6 +78,7 @@ class VariedBatches(Batches):
                 text, target, source, batch_tokens, max_length, seed, name, reports=False
             )
 
+        self._lock = threading.Lock()  # `tf.data` asks from several threads at once.
         self._of_epoch, self._length = of_epoch, len(of_epoch(0))
         self.store: TokenStore = of_epoch(0).store
         self._report()
@@ -85,5 +87,6 @@ class VariedBatches(Batches):
         return self._length
 
     def batch(self, epoch: int | None, index: int, shard: int = 0, shards: int = 1) -> Batch:
-        batches = self._of_epoch(epoch or 0)
+        with self._lock:
+            batches = self._of_epoch(epoch or 0)
         return batches.batch(epoch, index % len(batches), shard, shards)

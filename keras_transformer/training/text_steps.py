@@ -50,20 +50,24 @@ def are_translated_sentences(sample: list[Pair]) -> bool:
     sample = [pair for pair in sample if all(map(str.strip, pair))]
     sources = as_strings(source.replace(MARK, " ").strip() for source, _ in sample)
     single = [MARK.encode() not in text for text in marked(sources, Strings())]
+    words = [(_words(source), _words(target)) for source, target in sample]
     fitting = sum(
-        one and _is_a_translation(*pair) for one, pair in zip(single, sample, strict=True)
+        one and len(source) > 1 and bool(target) and _are_alike_in_length(pair)
+        for one, (source, target), pair in zip(single, words, sample, strict=True)
     )
-    return fitting >= max(_NEARLY_ALL * len(sample), 1)
+    shared = sum(word in source for source, target in words for word in target)
+    is_translated = 2 * shared < sum(len(target) for _, target in words)
+    return is_translated and fitting >= _NEARLY_ALL * len(sample)
 
 
-def _is_a_translation(source: str, target: str) -> bool:
-    words, others = (
-        [word for word in compiled(spans.WORD).findall(text.lower()) if len(word.encode()) > 1]
-        for text in (source, target)
-    )
-    shorter, longer = sorted(len(text.encode()) for text in (source, target))
-    shared = len(set(words) & set(others))
-    return len(words) > 1 and len(others) > shared * 1.4 and longer <= _LIKE_LENGTH * shorter
+def _words(text: str) -> list[str]:
+    """A letter of the Latin alphabet is not counted as one."""
+    return [word for word in compiled(spans.WORD).findall(text.lower()) if len(word.encode()) > 1]
+
+
+def _are_alike_in_length(pair: Pair) -> bool:
+    shorter, longer = sorted(len(text.encode(errors="replace")) for text in pair)
+    return longer <= _LIKE_LENGTH * shorter
 
 
 def with_steps(recipe: Recipe, options: DecodingOptions, sample: list[Pair]) -> DecodingOptions:

@@ -12,15 +12,16 @@ from keras_transformer.decoding.plain import Plain
 from keras_transformer.text.strings import Strings, as_strings
 
 ALL = {"protect_spans": True, "match_case": True, "source_scripts": ("Latin",)}
-SPANS = [
-    *"7 1,249.50 $1,249.50 10:45 2027-03-14 50% AB-1234X 3rd +49 v2.1.0 ٣٤".split(),
-    *"https://example.org/help?id=7 www.example.org/a_(b) desk.one+x@example.co.uk".split(),
-    *"example.org report.pdf /usr/bin/env @handle #tag --force user_id `a + b`".split(" ", 7),
-    *"{name} {0} {{user}} ${HOME} %s %d %1$d %(count)s %.2f &amp; <!--x-->".split(),
-    *"🎉 👍🏽 ❤️ 🇪🇸 👩‍🚀 ™ Москва 東京タワー नमस्ते".split(),
-    "добрый день",
-]
-BITS = [*SPANS, *"<b> </b> <br/> 1_ 2< | = the LIFT Lift ice cream ß İ ς É é ’ . ¿ - x".split()]
+_SPANS = """
+7 1,249.50 $1,249.50 10:45 2027-03-14 50% AB-1234X 3rd +49 v2.1.0 ٣٤
+https://example.org/help?id=7 www.example.org/a_(b) desk.one+x@example.co.uk
+example.org report.pdf /usr/bin/env @handle #tag --force user_id
+{name} {0} {{user}} ${HOME} %s %d %1$d %(count)s %.2f &amp; <!--x-->
+🎉 👍🏽 ❤️ 🇪🇸 👩‍🚀 ™ Москва 東京タワー नमस्ते
+"""
+_OTHERS = "<b> </b> <br/> 1_ 2< | = the LIFT Lift ice cream ß İ ς É é ’ . ¿ - x"
+SPANS = [*_SPANS.split(), "добрый день", "`a + b`"]
+BITS = [*SPANS, *_OTHERS.split()]
 TERMS = {"lift": "ascensor", "ice cream": "helado", "cream": "nata", "x-7": "R2|D2", "IT": "TI"}
 
 
@@ -159,6 +160,17 @@ def test_a_graph_does_the_same(glossary):
             for strings in (Strings(), GraphStrings())
         )
         assert ours == graphs
+
+    import tensorflow as tf
+
+    @tf.function(autograph=False)  # Unlike eager ops, a graph's constants could lose a NUL.
+    def read(texts):
+        options = kt.DecodingOptions(**ALL, glossary=glossary)
+        return Plain(texts, None, options, 512, GraphStrings()).sources
+
+    texts += ["ice ", "cream", "ice x ice  cream"]
+    found = read(tf.constant(texts)).numpy()
+    assert [text.decode() for text in found] == answered(texts, glossary=glossary)[0]
 
 
 @pytest.mark.parametrize(

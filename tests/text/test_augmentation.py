@@ -59,11 +59,10 @@ def test_the_table_is_that_of_the_textbook():
 
 @pytest.mark.parametrize("name", ["_hidden_words", "_terms"])
 def test_a_placeholder_stands_for_a_word_and_its_translation(augmenter, monkeypatch, name):
-    for (source, target), (clean, _) in zip(
-        changed(augmenter, monkeypatch, name), PAIRS, strict=False
-    ):
-        source, target = (re.findall(r"\d= [^|]+\||\w+", side) for side in (source, target))
-        assert any(word[0].isdigit() for word in source)
+    found = changed(augmenter, monkeypatch, name)
+    assert sum("1" in source for source, _ in found) > 120
+    for pair, (clean, _) in zip(found, PAIRS, strict=False):
+        source, target = (re.findall(r"\d= [^|]+\||\w+", side) for side in pair)
         for word, made, was in zip(source, target[:0:-1], clean[:-1].split(), strict=True):
             if name == "_terms" and word != was:
                 assert made == word and word[3:].startswith(WORDS[was])

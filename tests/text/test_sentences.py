@@ -4,11 +4,12 @@ import random
 
 import pytest
 
-from keras_transformer.text.sentences import MARK, margins, marked, unmarked
-from keras_transformer.text.strings import Strings, as_strings
+from keras_transformer.text.sentences import margins, marked, unmarked
+from keras_transformer.text.strings import MARK, Strings, as_strings
 
 # A bar stands before each sentence but the first.
 CASES = [
+    '<p>It <b>rains.</b> |<a title="No. Not here">Go</a>.</p>|<p>One<br>|two. |{name} left.</p>',
     "I missed the bus. |It was raining, so Dr. Lee drove me home. |We had tea!  |Then? |Nothing.",
     "J. K. Rowling met MR. SMITH in the U.S. Senate, e.g. at 5 p.m. on Monday.",
     "So do I. |She lives in the U.S. |The rest do not.",
@@ -50,6 +51,7 @@ def test_sentences_are_found(case):
         ("## > ", "A title", ""),
         ("(12) ", "Go.", "\t"),
         ("", "-5 degrees", ""),
+        ('<li> <p class="a">', "Go <b>now</b>.", "</p> "),
         ("2. ", "", ""),
         ("* * *\n", "", ""),
     ],
@@ -68,7 +70,7 @@ def test_translations_are_spaced_as_their_script_asks():
 def test_no_character_is_lost_or_added():
     texts = random_texts(3000)
     _, _, rows, *parts = steps(as_strings(texts), Strings())
-    whole = Strings().join(sum(parts[1:], parts[0])[:, None], rows, len(texts), "")
+    whole = Strings().join(sum(parts[1:], parts[0])[:, None], rows, len(texts))
     assert [text.decode() for text in whole[:, 0]] == texts
 
 

@@ -148,7 +148,7 @@ def test_r_drop_draws_a_second_mask_only_in_training():
     labels, model = padded_ids([4, 6]), support.perturbed(support.small_model(dropout=0.5))
     batch, losses = (teacher_forcing(padded_ids([3, 5], seed=1), labels), labels), []
     for loss in kt.SequenceLoss(), RDrop(100.0):
-        model.compile(keras.optimizers.SGD(0.0), loss)
+        model.compile(keras.optimizers.SGD(0.0), loss, run_eagerly=True)
         losses.append((model.train_on_batch(*batch)[0], model.evaluate(*batch, verbose=0)[0]))
     assert losses[1][0] > 2 * losses[0][0] and losses[1][1] == pytest.approx(losses[0][1], 1e-4)
 

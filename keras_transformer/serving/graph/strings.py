@@ -63,8 +63,10 @@ class GraphStrings(Strings):
     def upper(self, texts: tf.Tensor) -> tf.Tensor:
         return tf.strings.upper(texts, "utf-8")
 
-    def join(self, pieces: tf.Tensor, owners: tf.Tensor, count: Any, by: str) -> tf.Tensor:
-        return tf.strings.unsorted_segment_join(pieces, owners, count, by)
+    def join(self, pieces: tf.Tensor, owners: tf.Tensor, count: Any) -> tf.Tensor:
+        return tf.strings.unsorted_segment_join(
+            pieces, owners, count
+        )  # It would drop a NUL between.
 
     def holds(self, texts: tf.Tensor, wanted: bytes) -> tf.Tensor:
         letters = tf.strings.bytes_split(texts)

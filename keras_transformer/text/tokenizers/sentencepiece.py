@@ -8,6 +8,7 @@ import functools
 import io
 import random
 import re
+import threading
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -21,6 +22,7 @@ from keras_transformer.text.tokenizers.base import BaseTokenizer, text_list
 
 KINDS = ("bpe", "unigram", "char")
 _ASSET = "sentencepiece.model"
+_SEEDING = threading.Lock()  # SentencePiece has one seed for the whole process.
 _AS_IT_IS = {
     "normalization_rule_name": "identity",
     "add_dummy_prefix": False,
@@ -171,9 +173,10 @@ class _Sampling(Tokenizer):
     seeds: Callable[[], int]
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
-        sentencepiece.set_random_generator_seed(self.seeds())  # It holds for one thread.
         drawn: Any = {"enable_sampling": True, "alpha": self.dropout, "nbest_size": -1}
-        return self._processor.encode(text_list(texts), num_threads=1, **drawn)
+        with _SEEDING:
+            sentencepiece.set_random_generator_seed(self.seeds())
+            return self._processor.encode(text_list(texts), num_threads=1, **drawn)
 
 
 def _parse(proto: bytes) -> sentencepiece.SentencePieceProcessor:
