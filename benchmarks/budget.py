@@ -17,6 +17,8 @@ ROWS = {
     "A sentence": "I would like to buy two red apples.",
     "A token for each byte, 100 bytes": "#$" * 50,
     "A token for each byte, 500 bytes": "#$" * 250,
+    "Numbers, 500 bytes": "a" + " 1" * 249,
+    "Short sentences, 500 bytes": "Go. " * 125,
     "Words, 2,400 bytes": "the cat and the dog " * 120,
 }
 

@@ -18,6 +18,7 @@ STATUSES = {
     7: "the model has no answer",
     8: "it asked for more work than the export allows, and was cut short",
     9: "some of it is outside the model's vocabulary",
+    13: "a number, tag or term may be out of its place",
 }
 
 

@@ -116,7 +116,7 @@ def graph_options(options: DecodingOptions) -> DecodingOptions:
     usual = DecodingOptions()
     names = ["max_length", "max_length_ratio", "min_length", "max_source_length", "length_penalty"]
     names += ["repetition_penalty", "top_p", "seed", "language", "task", *TEXT_STEPS]
-    names += ["source_scripts", "glossary"]
+    names += ["source_scripts", "source_signs", "glossary"]
     changes = {name: getattr(usual, name) for name in names}
     return spelled_out(options).replace(**changes, temperature=1.0 if options.samples else None)
 

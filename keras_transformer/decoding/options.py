@@ -60,6 +60,7 @@ class DecodingOptions:
             placeholders, and put back unchanged. The model must have been trained with `augment`.
         source_scripts: Those of the source's language, such as `("Latin",)`. With `protect_spans`,
             words in any other come through unchanged.
+        source_signs: Its punctuation and symbols, as one string. Any others come through likewise.
         glossary: A dict from source terms, in any case, to the target terms that they must become.
             It needs `protect_spans`.
         temperature: Divides log-probabilities before sampling. 0 is greedy search, whatever the
@@ -88,6 +89,7 @@ class DecodingOptions:
     match_case: bool = False
     protect_spans: bool = False
     source_scripts: tuple[str, ...] = ()
+    source_signs: str = ""
     glossary: Any = ()
     temperature: float | None = None
     top_k: int | None = None

@@ -32,7 +32,7 @@ class Placeholders:
         self, sentences: Tensor, options: DecodingOptions, most_tokens: int, strings: Strings
     ) -> None:
         self._strings, self._options, self._xp = strings, options, library_of(sentences)
-        self._pattern = spans.span_pattern(options.source_scripts)
+        self._pattern = spans.span_pattern(options.source_scripts, options.source_signs)
         cut, is_span = self._pieces(sentences, min(_PIECES_PER_TOKEN * most_tokens + 8, 2**30))
         self._cut, self.shortened = cut, cut.shortened
         self.words = cut.joined(strings.only(cut.pieces, ~is_span))
@@ -43,10 +43,7 @@ class Placeholders:
         self._hints = strings.only(strings.replace(cut.pieces, "[0-9]", "0"), is_number)
         if options.glossary:
             self._hold_terms()
-        self._opens, self._closes = (
-            self._held & strings.finds(self._values, f"^(?:{tag})$")
-            for tag in (spans.OPENING_TAG, spans.CLOSING_TAG)
-        )
+        self._opens, self._closes = self._edges()
         self._counts = cut.totals(self._held)
         self.worded = cut.in_any(~self._held & strings.finds(self._values, _LETTER))
         self.foreign = ~self.worded & strings.finds(
@@ -59,7 +56,7 @@ class Placeholders:
         if not self._options.glossary:
             cut = strings.around(sentences, self._pattern, most)
             return cut, cut.places % 2 == 1
-        atoms = glossary.atom_pattern(self._options.source_scripts)
+        atoms = glossary.atom_pattern(self._pattern)
         cut = strings.cut(strings.replace(sentences, atoms, f"{MARK}\\1{MARK}\\2"), most)
         kept = self._xp.nonzero((strings.sizes(cut.pieces) > 0) | (cut.places == 0))[0]
         pieces, owners, places = (
@@ -70,13 +67,27 @@ class Placeholders:
     def _hold_terms(self) -> None:
         strings, options = self._strings, self._options
         atoms = strings.where(self._cut.places == 0, MARK.encode(), self._values)
-        term, within = glossary.find(options.glossary, options.source_scripts, atoms, strings)
+        term, within = glossary.find(options.glossary, self._pattern, atoms, strings)
         targets = strings.take(["", *(target for _, target in options.glossary)], term + 1)
         self._is_term = term >= 0
         self._values = strings.only(strings.where(self._is_term, targets, self._values), ~within)
         self._held = (self._held | self._is_term) & ~within
         self._hints = strings.where(
             self._is_term, strings.replace(targets, "[0-9|=]", "0"), self._hints
+        )
+
+    def _edges(self) -> tuple[Tensor, Tensor]:
+        """Which values open a phrase, and which close one: tags, and signs as in `*this*`."""
+        strings, values, held = self._strings, self._values, self._held
+        is_sign = held & ~strings.finds(values, r"[\p{L}\p{N}]")
+        before_a_word = strings.finds(
+            strings.shifted(strings.only(values, self._cut.places > 0)), f"^{spans.LETTER}"
+        )
+        ends_a_word = strings.finds(values, f"{spans.LETTER}[.,!?]?$")
+        after_a_word = self._xp.pad(ends_a_word, [[1, 0]])[:-1] & ~before_a_word
+        opens, closes = (strings.finds(values, f"^(?:{tag})$") for tag in spans.TAGS.values())
+        return (held & opens) | (is_sign & before_a_word), (held & closes) | (
+            is_sign & after_a_word
         )
 
     def sources(self) -> Tensor:

@@ -5,7 +5,7 @@ from typing import Any
 
 from keras_transformer.backend import loops
 from keras_transformer.backend.tensors import Tensor, library_of
-from keras_transformer.text.strings import Strings
+from keras_transformer.text.strings import Strings, literal
 from keras_transformer.text.tokenizers.spelling import plain_token
 
 
@@ -14,14 +14,9 @@ def written(tokens: Tensor, tokenizer: Any, strings: Strings, stops: Sequence[st
     texts = strings.decode(tokenizer, tokens)
     if not stops:
         return texts
-    xp, any_stop = library_of(texts), "|".join(map(_literal, stops))
+    xp, any_stop = library_of(texts), "|".join(map(literal, stops))
     cut = strings.replace(xp.reshape(texts, [-1]), f"(?s)(?:{any_stop}).*", "")
     return xp.reshape(cut, [-1, tokens.shape[1]])
-
-
-def _literal(text: str) -> str:
-    """A pattern that Python and RE2 read alike, which those of `re.escape` are not."""
-    return "".join(f"\\x{ord(letter):02x}" if letter.isascii() else letter for letter in text)
 
 
 def with_stops_kept(tokens: Tensor, truncated: Tensor, tokenizer: Any) -> Tensor:

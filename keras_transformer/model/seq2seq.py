@@ -275,10 +275,9 @@ class Seq2Seq(TokenFit, keras.Model):
 
 
 def _is_plain(call: Call) -> bool:
-    """Known to treat each row alone, to need no loss scaling, and to add no loss."""
+    """Known to treat each row alone, in float32, and to add no loss."""
     layers = nested_layers(call.operation) if isinstance(call.operation, keras.Layer) else ()
     return is_known(call) and all(
-        layer.dtype_policy.name in ("float32", "mixed_bfloat16")
-        and layer.activity_regularizer is None
+        layer.dtype_policy.name == "float32" and layer.activity_regularizer is None
         for layer in layers
     )

@@ -77,6 +77,13 @@ class _Draft:
         self.source.put(at, _placeholder(number, hint))
         self.target.put(other, _placeholder(number, written))
 
+    def rename(self, at: int, other: int) -> None:
+        first, second = (self.augmenter.invented(self.rng) for _ in range(2))
+        acronym = (first[:2] + second[:2]).upper()[self.rng.randrange(3) :]
+        name = self.rng.choice([first, first, first, f"{first} {second}", acronym or first])
+        self.source.put(at, name)
+        self.target.put(other, name)
+
     def finished(self) -> Pair:
         pair = str(self.source), str(self.target)
         for change in self.changes_of_text:
@@ -99,16 +106,15 @@ def _own_spans(draft: _Draft) -> None:
         same = [other for other in sorted(target.free) if span and target.spans[other] == span]
         if not same:
             continue
-        tag = next((kind for kind, tags in _TAGS.items() if compiled(tags).fullmatch(span)), None)
+        tag = next(
+            (kind for kind, tags in spans.TAGS.items() if compiled(tags).fullmatch(span)), None
+        )
         if tag:
             source.put(at, placeholder := draft.number() + tag)
             target.put(same[0], placeholder)
         else:
             is_number = compiled(spans.NUMBER).fullmatch(span)
             draft.hide(at, same[0], regex.sub("[0-9]", "0", span) if is_number else "")
-
-
-_TAGS = {spans.OPENING: spans.OPENING_TAG, spans.CLOSING: spans.CLOSING_TAG}
 
 
 def _hidden_words(draft: _Draft) -> None:
@@ -198,10 +204,14 @@ def _names(draft: _Draft) -> None:
     for at, other in draft.links.items():
         word = draft.source.words[at]
         if word == draft.target.words[other] and _NAME.fullmatch(word):
-            parts = draft.rng.choice((1, 1, 1, 2))
-            name = " ".join(draft.augmenter.invented(draft.rng) for _ in range(parts))
-            draft.source.put(at, name)
-            draft.target.put(other, name)
+            draft.rename(at, other)
+
+
+def _named_things(draft: _Draft) -> None:
+    """A name or an acronym in place of any word, as of a place or a product."""
+    for at, other in draft.free_links(2):
+        if at:  # There, a capital does not show a name.
+            draft.rename(at, other)
 
 
 def _typos(draft: _Draft) -> None:
@@ -277,6 +287,7 @@ _CHANGES: dict[Callable[[_Draft], None], float] = {
     _terms: 0.07,
     _numbers: 0.025,
     _names: 0.3,
+    _named_things: 0.03,
     _stressed: 0.01,
     _typos: 0.12,
     _headline: 0.015,

@@ -51,7 +51,10 @@ def _tidy(pair: Any) -> tuple[str, str]:
     if not (is_pair and all(isinstance(side, str) for side in pair)):
         raise InputError(f"A glossary holds pairs of strings. Received: {pair!r:.60}")
     source, target = (" ".join(nfc(side).split()) for side in pair)
-    if max(len(source), len(target)) > _MOST_CHARACTERS or len(_atoms(source, ())) > _MOST_ATOMS:
+    if (
+        max(len(source), len(target)) > _MOST_CHARACTERS
+        or len(_atoms(source, spans.span_pattern(()))) > _MOST_ATOMS
+    ):
         raise InputError(
             f"The glossary's {source!r:.60} is too long for a term, which may have "
             f"{_MOST_ATOMS // 2} words and {_MOST_CHARACTERS} characters."
@@ -61,13 +64,13 @@ def _tidy(pair: Any) -> tuple[str, str]:
     return source, target
 
 
-def atom_pattern(own_scripts: tuple[str, ...]) -> str:
-    """Matches all of a text, bit by bit: a span in the first group, or else in the second."""
-    return f"({spans.span_pattern(own_scripts)})|({_ATOM})"
+def atom_pattern(span: str) -> str:
+    """Matches all of a text, bit by bit: a `span` in the first group, or else in the second."""
+    return f"({span})|({_ATOM})"
 
 
-def _atoms(term: str, own_scripts: tuple[str, ...]) -> list[str]:
-    return [span or other for span, other in compiled(atom_pattern(own_scripts)).findall(term)]
+def _atoms(term: str, span: str) -> list[str]:
+    return [span or other for span, other in compiled(atom_pattern(span)).findall(term)]
 
 
 class Found(NamedTuple):
@@ -77,14 +80,12 @@ class Found(NamedTuple):
     within: Tensor  # Whether it is a later part of a term.
 
 
-def find(terms: Terms, own_scripts: tuple[str, ...], atoms: Tensor, strings: Strings) -> Found:
+def find(terms: Terms, span: str, atoms: Tensor, strings: Strings) -> Found:
     """Of two that overlap, the earlier term wins, and then the longer. `MARK` parts sentences."""
     xp = library_of(atoms)
     atoms = strings.replace(strings.replace(atoms, f"^{_BLANKS}$", " "), "’", "'")
     term, length = xp.zeros_like(strings.sizes(atoms)) - 1, xp.zeros_like(strings.sizes(atoms))
-    for tables, following in zip(
-        _tables(terms, own_scripts), (strings.lower(atoms), atoms), strict=True
-    ):
+    for tables, following in zip(_tables(terms, span), (strings.lower(atoms), atoms), strict=True):
         so_far = following
         for size, (beginnings, numbers) in enumerate(tables, 1):
             entry = strings.look_up(so_far, beginnings)
@@ -111,7 +112,7 @@ _Table = tuple[tuple[str, ...], tuple[int, ...]]
 
 
 @functools.lru_cache(maxsize=4)
-def _tables(terms: Terms, own_scripts: tuple[str, ...]) -> tuple[list[_Table], list[_Table]]:
+def _tables(terms: Terms, span: str) -> tuple[list[_Table], list[_Table]]:
     """For the terms in any case, and for those as written: for n = 1, 2, ... their first n atoms.
 
     Beside each stands the number of the term that it completes, or -1. Case counts in an acronym,
@@ -122,7 +123,7 @@ def _tables(terms: Terms, own_scripts: tuple[str, ...]) -> tuple[list[_Table], l
     for number, (source, _) in enumerate(terms):
         is_acronym = source.isupper() and len(source) <= 4
         as_written = is_acronym or (spellings[source.lower()] > 1 and source != source.lower())
-        atoms = _atoms(source.replace("’", "'"), own_scripts)
+        atoms = _atoms(source.replace("’", "'"), span)
         atoms = atoms if as_written else [atom.lower() for atom in atoms]
         for size in range(1, len(atoms) + 1):
             kinds[as_written].setdefault(size, {}).setdefault("".join(atoms[:size]), -1)

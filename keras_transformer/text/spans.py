@@ -10,9 +10,11 @@ A term is also written out in the answer, where the glossary's own spelling then
 """
 
 import collections
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import regex
+
+from keras_transformer.text.strings import literal
 
 NUMBERS = 9  # A sentence's placeholders count from 1 to this, and then from 1 again.
 PLAIN, OPENING, CLOSING, HINTED = "_", "< ", ">", "= "  # What follows the number.
@@ -27,15 +29,18 @@ _SCRIPTS = (
 )
 SCRIPTS = tuple(_SCRIPTS.split())
 _OWN_SHARE = 0.02  # Of a corpus's letters.
+_OWN_SIGN = 0.002  # Of its sentences.
+_PLAIN_SIGNS = ".,?!'’-\ufffd"
 
 _UNSPACED = "".join(rf"\p{{{script}}}" for script in SCRIPTS[SCRIPTS.index("Thai") :])
-_LETTER = rf"[^\P{{L}}{_UNSPACED}]"
-WORD = rf"{_LETTER}(?:{_LETTER}|\p{{M}})*|\p{{L}}\p{{M}}*"  # Without spaces, a word is one letter.
+LETTER = rf"[^\P{{L}}{_UNSPACED}]"  # Of a script that has spaces.
+WORD = rf"{LETTER}(?:{LETTER}|\p{{M}})*|\p{{L}}\p{{M}}*"  # Without spaces, a word is one letter.
 
 # Python's patterns backtrack, so a repeat that can fail needs a bound, unless it stops at whatever
 # begins its pattern. RE2 spells bounds out, and has room only for small ones.
 OPENING_TAG = r"<[A-Za-z][\w:.-]*(?: [^<>]*)?/?> *|<[0-9]{1,2}/?> *"
 CLOSING_TAG = r" {0,8}</[\w:.-]+ ?>"
+TAGS = {OPENING: OPENING_TAG, CLOSING: CLOSING_TAG}
 NUMBER = "[$€£¥]?[0-9][0-9:.,/-]{0,9}%?"  # A span that is just this has its shape as a hint.
 _IN_A_URL = r"[!#-&*-;=?-Z\\^_a-z|~\p{Latin}]|\([\w%-]*\)"
 _END_OF_A_URL = r"[#$%&+/-9=A-Z_a-z~\p{Latin}-]|\([\w%-]*\)"
@@ -53,8 +58,8 @@ _SPANS = [
     r"\b[\w.%+-]{1,64}@[\w-]{1,63}(?:\.[\w-]+)+",  # An e-mail address.
     rf"\b(?:[\w-]{{1,63}}[./]){{0,4}}[\w-]{{1,63}}\.(?:{_ENDINGS.replace(' ', '|')})\b(?:/[\w-]+)*",
     r"\B(?:~?(?:/[\w.-]{0,63}\w){2,}|[@#]\w+|--[a-z][\w-]*)|\b[A-Z]:\\[\w.\\-]*\w",
-    r"\{\{[^{}]+\}\}|[$%]?\{[^{} ]*\}|\$[A-Z_]\w*",
-    r"%(?:[0-9]{1,2}\$|\(\w+\))?[-+#]?[0-9]{0,3}(?:\.[0-9]{1,2})?l?l?[sdifuxXeg@]|%[0-9%]",
+    r"\{\{[^{}]+\}\}|[$%]?\{[^{} ]*\}|\$[A-Za-z_]\w*",
+    r"%(?:[0-9]{1,2}\$|\(\w+\))?[-+#]?[0-9]{0,3}(?:\.[0-9]{1,2})?l?l?[sdifuxXegc@]|%[0-9%]",
     r"\b[A-Za-z0-9]{1,40}(?:_[A-Za-z0-9]+)+",  # A name from a program.
     rf"[$€£¥+]?(?:\b[A-Z]{{1,8}}[-/]){{0,3}}{_CODE}(?:[-/:.,]{_CODE}|[-/][A-Z]{{2,8}}\b)*%?",
     r"\p{Nd}+",
@@ -62,10 +67,12 @@ _SPANS = [
 ]
 
 
-def span_pattern(own_scripts: tuple[str, ...]) -> str:
-    """With `own_scripts`, those of the model's source language, words in any other are spans."""
+def span_pattern(own_scripts: tuple[str, ...], own_signs: str = "") -> str:
+    """Where the source language's scripts or signs are given, all others are spans too."""
     word = rf"{foreign_letter(own_scripts)}(?:[^\P{{L}}{_any_of(own_scripts)}]|\p{{M}})*"
-    return "|".join([*_SPANS, f"{word}(?: {word})*"] if own_scripts else _SPANS)
+    signs = rf"[^\p{{L}}\p{{M}}\p{{Nd}}\p{{Z}}\p{{Cc}}\p{{Cf}}\p{{Co}}{literal(own_signs)}]"
+    others = {f"{word}(?: {word})*": own_scripts, rf"\*{{2,3}}|{signs}": own_signs}
+    return "|".join([*_SPANS, *(pattern for pattern, wanted in others.items() if wanted)])
 
 
 def foreign_letter(own_scripts: tuple[str, ...]) -> str:
@@ -86,3 +93,10 @@ def scripts_of(texts: Iterable[str]) -> tuple[str, ...]:
         script for script, count in counts.most_common() if count >= _OWN_SHARE * letters.total()
     ]
     return () if "" in own else tuple(own)
+
+
+def signs_of(texts: Sequence[str]) -> str:
+    """The punctuation and symbols that a model can have learned, from a sample of its sources."""
+    counts = collections.Counter(regex.findall(r"[\p{P}\p{S}]", " ".join(texts)))
+    frequent = (sign for sign, count in counts.items() if count >= _OWN_SIGN * len(texts))
+    return "".join(sorted({*_PLAIN_SIGNS, *frequent}))

@@ -26,6 +26,11 @@ def as_strings(texts: Iterable[str]) -> np.ndarray:
     return np.array([text.encode(errors="surrogatepass") for text in texts], object)
 
 
+def literal(text: str) -> str:
+    """A pattern that Python and RE2 read alike, which those of `re.escape` are not."""
+    return "".join(f"\\x{ord(letter):02x}" if letter.isascii() else letter for letter in text)
+
+
 @functools.lru_cache(maxsize=256)
 def compiled(pattern: str) -> regex.Pattern:
     """As TensorFlow's RE2 reads it, for which the letters of `\\w` and `\\b` are ASCII's."""

@@ -74,7 +74,7 @@ def with_steps(recipe: Recipe, options: DecodingOptions, sample: list[Pair]) -> 
     """The model's options, with the steps on text that go with the way in which it is trained."""
     options = options.replace(split_sentences=bool(recipe.split_sentences))
     if not recipe.augment:  # Placeholders that it has learned, it would now forget.
-        off = {"protect_spans": False, "match_case": False, "source_scripts": (), "glossary": ()}
+        off = {"protect_spans": False, "match_case": False, "glossary": ()}
         return options.replace(**off) if options.protect_spans else options
     sources = [source for source, _ in sample]
     case = Case.of(as_strings(text.replace(MARK, " ") for text in sources), Strings())
@@ -84,4 +84,5 @@ def with_steps(recipe: Recipe, options: DecodingOptions, sample: list[Pair]) -> 
         # Where capitals are the corpus's own way, the model knows no other.
         match_case=bool(2 * (case.capitals | case.title).sum() <= len(sources)),
         source_scripts=tuple(dict.fromkeys((*options.source_scripts, *scripts))) if scripts else (),
+        source_signs="".join(sorted({*options.source_signs, *spans.signs_of(sources)})),
     )

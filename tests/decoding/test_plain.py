@@ -12,14 +12,15 @@ from keras_transformer.decoding.plain import Plain
 from keras_transformer.text.strings import Strings, as_strings
 
 ALL = {"protect_spans": True, "match_case": True, "source_scripts": ("Latin",)}
+ALL["source_signs"] = "(),-./;?!'’:&¿"
 _SPANS = """
 7 1,249.50 $1,249.50 10:45 2027-03-14 50% AB-1234X 3rd +49 v2.1.0 ٣٤
 https://example.org/help?id=7 www.example.org/a_(b) desk.one+x@example.co.uk
 example.org report.pdf /usr/bin/env @handle #tag --force user_id
-{name} {0} {{user}} ${HOME} %s %d %1$d %(count)s %.2f &amp; <!--x-->
+{name} {0} {{user}} ${HOME} %s %d %1$d %(count)s %.2f $name § &amp; <!--x-->
 🎉 👍🏽 ❤️ 🇪🇸 👩‍🚀 ™ Москва 東京タワー नमस्ते
 """
-_OTHERS = "<b> </b> <br/> 1_ 2< | = the LIFT Lift ice cream ß İ ς É é ’ . ¿ - x"
+_OTHERS = "<b> </b> <br/> 1_ 2< | = ** [ ” the LIFT Lift ice cream ß İ ς É é ’ . ¿ - x"
 SPANS = [*_SPANS.split(), "добрый день", "`a + b`"]
 BITS = [*SPANS, *_OTHERS.split()]
 TERMS = {"lift": "ascensor", "ice cream": "helado", "cream": "nata", "x-7": "R2|D2", "IT": "TI"}
@@ -54,7 +55,7 @@ def test_a_span_is_one_placeholder(span):
 
 
 def test_ordinary_words_are_no_spans():
-    texts = ["Don't go, e.g. to the U.S.A. and/or Köln; it's well-known: 'a < b' & so on..."]
+    texts = ["Don't go, e.g. to the U.S.A. and/or Köln; it's well-known: 'a (b)' & so on..."]
     assert answered(texts)[0] == texts
 
 
@@ -63,6 +64,13 @@ def test_values_follow_their_placeholders_and_tags_keep_their_spacing():
     read, texts, status = answered([text], lambda _: "A las 3_, 4< ya5> pulsa 1< Guardar2>.")
     assert read == ["Press 1< Save2> at 3= 00:00| 4< now5>."]
     assert texts == ['A las 10:45, <b> ya </b> pulsa <a href="x y">Guardar</a>.'] and status == [0]
+
+
+def test_signs_that_the_model_never_saw_are_kept_around_their_words():
+    texts = ["A **very** “big,” one — yes", "Go", "* and*"]
+    read, found, _ = answered(texts, lambda text: text.replace("very", "muy"))
+    assert read == ["A 1< very2> 3< big,4> one 5_ yes", "Go", "1_ and2>"]
+    assert found == ["A **muy** “big,” one — yes", *texts[1:]]
 
 
 def test_a_model_that_copies_gives_any_text_back():

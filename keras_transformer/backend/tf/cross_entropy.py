@@ -47,22 +47,19 @@ def tied_loss(
 
     `vectors` is `[tokens, width]`; `labels` and `weights` are `[tokens]`. Logits are by far the
     largest tensor of a step. Here they exist only for real tokens, a chunk at a time, and neither
-    the smoothing nor the gradient makes a pass over them. The three large products take the dtype
-    of `vectors`, and all else is in float32.
+    the smoothing nor the gradient makes a pass over them.
     """
     real = tf.cast(tf.where(weights != 0), tf.int32)
     rows, labels, weights = (tf.gather(x, real[:, 0]) for x in (vectors, labels, weights))
-    factors, rows = (rows, tf.cast(table, rows.dtype)), tf.cast(rows, tf.float32)
     weighted = rows * weights[:, None]
-    (log_sum, picked, correct, expected), by_table = _in_chunks(*factors, labels, weighted)
+    (log_sum, picked, correct, expected), by_table = _in_chunks(rows, table, labels, weighted)
     # The smoothed label is linear in the table, so its terms come from the small matrices.
     wanted = (1 - smoothing) * tf.gather(table, labels) + smoothing * tf.reduce_mean(table, 0)
     per_token = (log_sum - tf.reduce_sum(rows * wanted, 1), log_sum - picked, correct)
     by_vectors = tf.scatter_nd(real, (expected - wanted) * weights[:, None], tf.shape(vectors))
     by_table -= tf.reduce_sum(weighted, 0) * (smoothing / table.shape[0])
     by_table = tf.tensor_scatter_nd_sub(by_table, labels[:, None], (1 - smoothing) * weighted)
-    totals = Totals(*(tf.reduce_sum(x * weights) for x in per_token))
-    return totals, tf.cast(by_vectors, vectors.dtype), by_table
+    return Totals(*(tf.reduce_sum(x * weights) for x in per_token)), by_vectors, by_table
 
 
 def _in_chunks(
@@ -88,12 +85,10 @@ def _in_chunks(
 def _softmax_terms(
     rows: tf.Tensor, table: tf.Tensor, labels: tf.Tensor, weighted: tf.Tensor
 ) -> tuple[list[tf.Tensor], tf.Tensor]:
-    logits = tf.cast(tf.matmul(rows, table, transpose_b=True), tf.float32)
+    logits = tf.matmul(rows, table, transpose_b=True)
     highest, picked = tf.reduce_max(logits, 1), tf.gather(logits, labels, batch_dims=1)
     with tf.control_dependencies([highest, picked]):  # So the softmax can overwrite the logits.
         probs = tf.nn.softmax(logits)
     correct = tf.cast(picked >= highest, tf.float32)
-    factor, weighted = tf.cast(probs, rows.dtype), tf.cast(weighted, rows.dtype)
-    products = factor @ table, tf.matmul(factor, weighted, transpose_a=True)
-    expected, by_table = (tf.cast(product, tf.float32) for product in products)
-    return [_log_sum(highest, probs), picked, correct, expected], by_table
+    per_row = [_log_sum(highest, probs), picked, correct, probs @ table]
+    return per_row, tf.matmul(probs, weighted, transpose_a=True)

@@ -1,8 +1,10 @@
 """Saves functions and their variables as a SavedModel, without what nothing needs to run it."""
 
+import itertools
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
@@ -31,28 +33,47 @@ def save_graph(
 
 
 def _compact(folder: Path, steady: bool) -> None:
-    """Takes a third off the graph's size."""
+    """Halves the graph's size."""
     saved = SavedModel.FromString((folder / GRAPH).read_bytes())
     for function in saved.meta_graphs[0].graph_def.library.function:
         if steady:
             make_steady(function)
-        _shorten_names(function)
         for node in function.node_def:
             node.attr.pop("_output_shapes", None)  # Every loader infers them anew.
+        for place, argument in enumerate(function.signature.input_arg):
+            if argument.type == tf.resource.as_datatype_enum and place in function.arg_attr:
+                function.arg_attr[place].attr.pop("_user_specified_name", None)
+        _rename(function, _merge_constants(function))
+        # A node's name spells out all the layers around it, and each of its readers repeats that.
+        names = (f"n.{np.base_repr(number, 36)}" for number in itertools.count())
+        _rename(function, {node.name: next(names) for node in function.node_def})
     (folder / GRAPH).write_bytes(saved.SerializeToString(deterministic=True))
     (folder / "fingerprint.pb").unlink(missing_ok=True)  # It is optional, and of the longer graph.
 
 
-def _shorten_names(function: Any) -> None:
-    """A node's name spells out all the layers around it, and each of its readers repeats that."""
-    short = {node.name: f"n.{number}" for number, node in enumerate(function.node_def)}
+def _merge_constants(function: Any) -> dict[str, str]:
+    """Removes all but the first of equal constants, and gives the name that stands for each."""
+    firsts: dict[bytes, str] = {}
+    names, kept = {}, []
+    for node in function.node_def:
+        name = node.name
+        if node.op == "Const":
+            nameless = type(node)(device=node.device, input=node.input, attr=node.attr)
+            names[name] = firsts.setdefault(nameless.SerializeToString(deterministic=True), name)
+        if names.get(name, name) == name:
+            kept.append(node)
+    del function.node_def[:]
+    function.node_def.extend(kept)
+    return names
 
+
+def _rename(function: Any, names: dict[str, str]) -> None:
     def renamed(tensor: str) -> str:
         name = tensor.lstrip("^").partition(":")[0]
-        return tensor.replace(name, short.get(name, name), 1)
+        return tensor.replace(name, names.get(name, name), 1)
 
     for node in function.node_def:
-        node.name, node.input[:] = short[node.name], [renamed(name) for name in node.input]
+        node.name, node.input[:] = renamed(node.name), [renamed(name) for name in node.input]
         if "_class" in node.attr:  # It names the nodes whose device this one must share.
             places = node.attr["_class"].list.s
             places[:] = [b"loc:@" + renamed(place[5:].decode()).encode() for place in places]
