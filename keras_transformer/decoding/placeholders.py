@@ -15,7 +15,7 @@ from keras_transformer.text.strings import MARK, Cut, Strings, running_total, su
 _DIGITS = tuple(str(number + 1) for number in range(spans.NUMBERS))
 _PIECES_PER_TOKEN = 8  # A sentence with more is far over the limit on its tokens.
 _LETTER = r"\p{L}"
-_RUN_ON = "[1-9]_[0-9]+(?:[^0-9_<>=]|$)"  # Digits that would become part of a number.
+_RUN_ON = r"[1-9]_[0-9]+(?:[^0-9_\[\]=]|$)"  # Digits that would become part of a number.
 
 
 class Placeholders:

@@ -103,7 +103,7 @@ class SequenceLoss(PerTokenLoss):
 
 @register
 class RDrop(SequenceLoss):
-    """R-Drop (Liang et al., 2021): two passes under different dropout are pulled together.
+    """R-Drop: two passes under different dropout are pulled together.
 
     A `Seq2Seq` gives this loss both passes' outputs, side by side on the last axis.
 

@@ -1,8 +1,8 @@
 """What must come through a translation unchanged, and the placeholders that stand in for it.
 
     Press <b>Save</b> at 10:45, {name}.    is read by the model as
-    Press 1< Save2> at 3= 00:00|, 4_.      and answered with
-    Pulsa 1< Guardar2> a las 3_, 4_.
+    Press 1[ Save2] at 3= 00:00|, 4_.      and answered with
+    Pulsa 1[ Guardar2] a las 3_, 4_.
 
 Every digit of a text is in some span, so no text can pass for a placeholder. Between `=` and `|`
 stands a hint, from which the model chooses the words around: a number's shape, or a term.
@@ -17,9 +17,9 @@ import regex
 from keras_transformer.text.strings import literal
 
 NUMBERS = 9  # A sentence's placeholders count from 1 to this, and then from 1 again.
-PLAIN, OPENING, CLOSING, HINTED = "_", "< ", ">", "= "  # What follows the number.
+PLAIN, OPENING, CLOSING, HINTED = "_", "[ ", "]", "= "  # After the number. T5 knows no "<".
 HINT_END = "|"
-PLACEHOLDER = r"[0-9]{0,8}[1-9](?:[_>]|< ?|= [^|=]*\|)"  # As a model may write one.
+PLACEHOLDER = r"[0-9]{0,8}[1-9](?:[_\]]|\[ ?|= [^|=]*\|)"  # As a model may write one.
 
 # Those that TensorFlow's RE2 and Python's `regex` both know by these names.
 _SCRIPTS = (

@@ -8,6 +8,8 @@ import random
 import threading
 from collections.abc import Iterable, Iterator
 
+from keras_transformer.errors import InputError
+from keras_transformer.text import spans
 from keras_transformer.text.augmentation import Augmenter, Pair
 from keras_transformer.text.batching import Batch, Batches
 from keras_transformer.text.token_store import TokenStore, nameless_file
@@ -65,6 +67,8 @@ class VariedBatches(Batches):
         subword_dropout: float = 0.0,
     ) -> None:
         spool, source_tokenizer = Spool(pairs), source_tokenizer or tokenizer
+        if own_scripts is not None:
+            _check_spelling(tokenizer, source_tokenizer)
         augment = None if own_scripts is None else Augmenter(spool.sample(seed), own_scripts)
 
         @functools.lru_cache(maxsize=2)  # Prefetching may go back and forth at an epoch's end.
@@ -90,3 +94,12 @@ class VariedBatches(Batches):
         with self._lock:
             batches = self._of_epoch(epoch or 0)
         return batches.batch(epoch, index % len(batches), shard, shards)
+
+
+def _check_spelling(*tokenizers: BaseTokenizer) -> None:
+    kinds = (spans.PLAIN, spans.OPENING + "a", spans.CLOSING, spans.HINTED + "a" + spans.HINT_END)
+    text = " ".join(f"{number + 1}{kind}" for number in range(spans.NUMBERS) for kind in kinds)
+    if any(tokenizer.decode(tokenizer.encode([text])) != [text] for tokenizer in tokenizers):
+        raise InputError(
+            f"This tokenizer cannot spell placeholders such as {text[:16]!r}. Give --no-augment."
+        )

@@ -67,7 +67,7 @@ class Recipe:
         schedule: `"cosine"` anneals to zero as the budget ends; `"inverse_sqrt"` is the paper's.
         label_smoothing: See `SequenceLoss`.
         r_drop: Runs each batch twice, with other dropout, and adds this times the divergence
-            between the two results to the loss. The paper's 5 is 2.5 here. 0 turns it off.
+            between the two results to the loss. 0 turns it off.
         weight_decay: Decoupled, as in AdamW; 0 turns it off. Muon decays only the matrices.
         clip_norm: The most that the whole gradient's norm may be.
         ema_momentum: Keeps a moving average of the weights, which is what is scored and saved.

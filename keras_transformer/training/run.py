@@ -40,7 +40,7 @@ from keras_transformer.training import (
 )
 from keras_transformer.training.checkpoints import Checkpoints
 from keras_transformer.training.progress import Budget, Progress
-from keras_transformer.training.recipe import AUTO, Recipe
+from keras_transformer.training.recipe import Recipe
 from keras_transformer.training.reports import ProgressBar, show
 from keras_transformer.training.supervisor import Outputs, Stopped, Supervisor
 from keras_transformer.training.synthetic import Lines, Model, Synthesis
@@ -203,7 +203,9 @@ class _Run:
     def _claim(self, settings: dict[str, Any], lock: contextlib.ExitStack) -> bytes:
         """Takes the folder. Gives changes to the recipe, and the last step if all is done."""
         lock.enter_context(run_folder.locked(self.folder))
-        chosen = text_steps.chosen(self.recipe, self.init and self.init.decoding, self._sample)
+        chosen = text_steps.chosen(
+            self.recipe, self.init and self.init.decoding, lambda: self._sample
+        )
         record, kept = run_folder.record_for(self.folder, settings, chosen)
         finished_at = None
         if self._checkpoints.newest() is None:
@@ -222,8 +224,7 @@ class _Run:
 
     @functools.cached_property
     def _sample(self) -> list[tuple[str, str]]:
-        wanted = self.recipe.augment or self.recipe.split_sentences == AUTO or self.init
-        return text_steps.sample_of(self.corpus, self.data["train"]["pairs"]) if wanted else []
+        return text_steps.sample_of(self.corpus, self.data["train"]["pairs"])
 
     @property
     def _metric(self) -> str:
@@ -250,7 +251,7 @@ class _Run:
         self._say(f"The run in {self.folder} is already finished, at step {step}.")
 
     def _train(self, callbacks: Sequence[keras.callbacks.Callback]) -> None:
-        sample = self._sample  # Of the pairs as they were given.
+        sample = self._sample if self.recipe.augment else []  # Of the pairs as they were given.
         self.corpus = self._prepared_corpus()
         model = self._model()
         model.decoding = text_steps.with_steps(self.recipe, model.decoding, sample)
@@ -366,10 +367,6 @@ class _TextRun(_Run):
 
     @functools.cached_property
     def _scored_pairs(self) -> list[tuple[str, str]]:
-        return []
-
-    @functools.cached_property
-    def _sample(self) -> list[tuple[str, str]]:
         return []
 
     def _prepared_corpus(self) -> Any:

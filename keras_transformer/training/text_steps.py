@@ -1,7 +1,7 @@
 """Whether a run augments its pairs and its model splits sentences, and what the model stores."""
 
 import random
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from keras_transformer.decoding.options import DecodingOptions
 from keras_transformer.text import spans
@@ -28,14 +28,16 @@ def sample_of(pairs: Iterable[Pair], count: int) -> list[Pair]:
     return [(source[:_LONGEST], target[:_LONGEST]) for source, target in drawn]
 
 
-def chosen(recipe: Recipe, init: DecodingOptions | None, sample: list[Pair]) -> dict[str, bool]:
+def chosen(
+    recipe: Recipe, init: DecodingOptions | None, sample: Callable[[], list[Pair]]
+) -> dict[str, bool]:
     """For a new run, what the recipe leaves open. `init` are the options of the model it adapts."""
     left = {name: getattr(recipe, name) for name in CHOICES}
     left = {name: value for name, value in left.items() if not isinstance(value, bool)}
     if init is not None:
         had = {"augment": init.protect_spans, "split_sentences": init.split_sentences}
         return {name: had[name] for name in left}
-    suits = AUTO in left.values() and are_translated_sentences(sample)
+    suits = AUTO in left.values() and are_translated_sentences(sample())
     return {name: suits and value == AUTO for name, value in left.items()}
 
 

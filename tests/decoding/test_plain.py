@@ -9,6 +9,7 @@ import pytest
 import keras_transformer as kt
 from keras_transformer import Status
 from keras_transformer.decoding.plain import Plain
+from keras_transformer.serving.other_engines import refuse_work_on_text
 from keras_transformer.text.strings import Strings, as_strings
 
 ALL = {"protect_spans": True, "match_case": True, "source_scripts": ("Latin",)}
@@ -20,7 +21,7 @@ example.org report.pdf /usr/bin/env @handle #tag --force user_id
 {name} {0} {{user}} ${HOME} %s %d %1$d %(count)s %.2f $name § &amp; <!--x-->
 🎉 👍🏽 ❤️ 🇪🇸 👩‍🚀 ™ Москва 東京タワー नमस्ते
 """
-_OTHERS = "<b> </b> <br/> 1_ 2< | = ** [ ” the LIFT Lift ice cream ß İ ς É é ’ . ¿ - x"
+_OTHERS = "<b> </b> <br/> 1_ 2[ | = ** [ ” the LIFT Lift ice cream ß İ ς É é ’ . ¿ - x"
 SPANS = [*_SPANS.split(), "добрый день", "`a + b`"]
 BITS = [*SPANS, *_OTHERS.split()]
 TERMS = {"lift": "ascensor", "ice cream": "helado", "cream": "nata", "x-7": "R2|D2", "IT": "TI"}
@@ -61,15 +62,15 @@ def test_ordinary_words_are_no_spans():
 
 def test_values_follow_their_placeholders_and_tags_keep_their_spacing():
     text = 'Press <a href="x y">Save</a> at 10:45 <b> now </b>.'
-    read, texts, status = answered([text], lambda _: "A las 3_, 4< ya5> pulsa 1< Guardar2>.")
-    assert read == ["Press 1< Save2> at 3= 00:00| 4< now5>."]
+    read, texts, status = answered([text], lambda _: "A las 3_, 4[ ya5] pulsa 1[ Guardar2].")
+    assert read == ["Press 1[ Save2] at 3= 00:00| 4[ now5]."]
     assert texts == ['A las 10:45, <b> ya </b> pulsa <a href="x y">Guardar</a>.'] and status == [0]
 
 
 def test_signs_that_the_model_never_saw_are_kept_around_their_words():
     texts = ["A **very** “big,” one — yes", "Go", "* and*"]
     read, found, _ = answered(texts, lambda text: text.replace("very", "muy"))
-    assert read == ["A 1< very2> 3< big,4> one 5_ yes", "Go", "1_ and2>"]
+    assert read == ["A 1[ very2] 3[ big,4] one 5_ yes", "Go", "1_ and2]"]
     assert found == ["A **muy** “big,” one — yes", *texts[1:]]
 
 
@@ -82,11 +83,11 @@ def test_a_model_that_copies_gives_any_text_back():
 @pytest.mark.parametrize(
     ("output", "text"),
     [
-        ("a 2< b3>", "a <i>b</i> 12"),  # Left out.
-        ("1_ 1_ 2< b3>", "12  <i>b</i>"),  # Repeated.
-        ("1_ 2< b3> 4_", "12 <i>b</i> "),  # Made up.
-        ("1_ b3> 2< c", "12 b</i> <i>c"),  # Crossed.
-        ("1_0 2< b3>", "120 <i>b</i>"),  # Lengthened.
+        ("a 2[ b3]", "a <i>b</i> 12"),  # Left out.
+        ("1_ 1_ 2[ b3]", "12  <i>b</i>"),  # Repeated.
+        ("1_ 2[ b3] 4_", "12 <i>b</i> "),  # Made up.
+        ("1_ b3] 2[ c", "12 b</i> <i>c"),  # Crossed.
+        ("1_0 2[ b3]", "120 <i>b</i>"),  # Lengthened.
     ],
 )
 def test_what_the_model_gets_wrong_is_kept_and_reported(output, text):
@@ -201,3 +202,11 @@ def test_a_bad_glossary_is_refused(glossary, words):
 def test_a_glossary_needs_a_model_that_knows_placeholders(translator):
     with pytest.raises(kt.InputError, match="train --augment"):
         translator.translate(["one"], glossary={"one": "ein"})
+
+
+def test_engines_that_see_only_ids_say_what_they_leave_out():
+    options = kt.DecodingOptions(**ALL)
+    with pytest.warns(kt.DataWarning, match="lacks the model's match_case, protect_spans"):
+        refuse_work_on_text("LiteRT", options)
+    with pytest.raises(kt.InputError, match="cannot do `match_case`"):
+        refuse_work_on_text("LiteRT", options, asked=["match_case"])

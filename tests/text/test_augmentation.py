@@ -1,18 +1,21 @@
 """Word links, the changes that augmentation makes, and the batches that hold them."""
 
 import collections
+import io
 import itertools
 import random
 import re
 
 import numpy as np
 import pytest
+import sentencepiece
 
 import keras_transformer as kt
 from keras_transformer.text import alignment, augmentation
 from keras_transformer.text.augmentation import Augmenter
 from keras_transformer.text.spans import scripts_of
 from keras_transformer.text.varied import VariedBatches
+from tests import support
 
 RNG = random.Random(0)
 WORDS = {
@@ -73,7 +76,7 @@ def test_a_placeholder_stands_for_a_word_and_its_translation(augmenter, monkeypa
 def test_tags_enclose_the_same_words_on_both_sides(augmenter, monkeypatch):
     checked = 0
     for pair in changed(augmenter, monkeypatch, "_tags"):
-        source, target = (re.fullmatch(r"\D*(\d)< (\D+)(\d)>\D*", side) for side in pair)
+        source, target = (re.fullmatch(r"\D*(\d)\[ (\D+)(\d)]\D*", side) for side in pair)
         if source:
             assert pair_of(source[2].split())[1] == f"se {target[2]}."
             assert (source[1], source[3]) == (target[1], target[3])
@@ -84,7 +87,7 @@ def test_tags_enclose_the_same_words_on_both_sides(augmenter, monkeypatch):
 def test_the_corpus_own_spans_become_what_a_model_is_given(augmenter, monkeypatch):
     pairs = [("<b>Pay</b> $12 or 3 to {name}", "{name}: <b>zahle</b> $12 oder drei")] * 20
     found = changed(augmenter, monkeypatch, "_own_spans", pairs)
-    assert ("1< Pay2> 3= $00| or 3 to 4_", "4_: 1< zahle2> 3_ oder drei") in found
+    assert ("1[ Pay2] 3= $00| or 3 to 4_", "4_: 1[ zahle2] 3_ oder drei") in found
 
 
 def test_names_are_replaced_alike_and_typos_spare_the_target(augmenter, monkeypatch):
@@ -111,7 +114,7 @@ def test_all_changes_together_keep_the_placeholders_of_both_sides_equal(augmente
     assert found == list(augmenter(pairs, random.Random(1)))
     assert 0.3 < np.mean([a != b for a, b in zip(found, PAIRS, strict=False)]) < 0.6
     for pair, clean in zip(found, pairs, strict=True):
-        source, target = (sorted(re.findall(r"[1-9](?=[_=<>])", side)) for side in pair)
+        source, target = (sorted(re.findall(r"[1-9](?=[_=\[\]])", side)) for side in pair)
         assert source == target and list(map(bool, pair)) == list(map(bool, clean))
 
 
@@ -156,3 +159,24 @@ def test_sampled_pieces_spell_the_same_text(kind):
 def test_targets_that_lose_their_line_breaks_are_reported(vocabulary):
     with pytest.warns(kt.DataWarning, match=r"made 1 targets of several lines into one \(pair 2\)"):
         kt.make_dataset([("a\nb", "c\n"), ("a", "b\nc")], vocabulary)
+
+
+@pytest.fixture(scope="module")
+def without_bytes():
+    """As T5's is: what it has not seen, it does not know."""
+    model, texts = io.BytesIO(), itertools.chain(*PAIRS[:50])
+    special = {"pad_id": 0, "unk_id": 1, "bos_id": 2, "eos_id": 3, "minloglevel": 2}
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=texts, model_writer=model, vocab_size=50, **special
+    )
+    return kt.Tokenizer(model.getvalue())
+
+
+def test_characters_that_a_tokenizer_lacks_are_reported(without_bytes):
+    with pytest.warns(kt.DataWarning, match=r"outside the vocabulary \(pair 2\)"):
+        kt.make_dataset([("abc", "xyz"), ("abc", "xñz")], without_bytes)
+    model = kt.build_transformer(support.small_config(), without_bytes)
+    found = model.translator.source_ids(["abc", "a€c"], model.decoding)
+    assert [status for _, status in found] == [0, kt.Status.UNKNOWN_TEXT]
+    with pytest.raises(kt.InputError, match="cannot spell placeholders"):
+        VariedBatches(PAIRS, without_bytes, None, 256, 200, own_scripts=())

@@ -78,7 +78,7 @@ def test_the_command_chooses_for_a_new_run_and_the_others_keep_theirs(command, t
 
 def test_python_asks_for_them(finished):
     assert not kt.load_model(finished).decoding.works_on_text
-    assert text_steps.chosen(kt.Recipe(augment="auto"), None, SENTENCES) == {
+    assert text_steps.chosen(kt.Recipe(augment="auto"), None, lambda: SENTENCES) == {
         "augment": True,
         "split_sentences": False,
     }
@@ -135,13 +135,13 @@ def test_half_a_request_for_synthetic_pairs_is_refused(translator, tmp_path):
         runs.train(tmp_path, [("a b", "a b")], recipe={"clean": True})
 
 
-def test_r_drop_is_the_papers_formula():
+def test_r_drop_equals_its_formula():
     labels, (a, b) = padded_ids([3, 5]), support.floats(2, 2, 5, support.VOCAB)
     p, q = (np.exp(x) / np.exp(x).sum(-1, keepdims=True) for x in (a, b))
     picked = sum(-np.log(np.take_along_axis(x, labels[..., None], -1))[..., 0] for x in (p, q))
-    papers = picked + 5 * ((p * np.log(p / q)).sum(-1) + (q * np.log(q / p)).sum(-1)) / 2
+    summed = picked + 5 * ((p * np.log(p / q)).sum(-1) + (q * np.log(q / p)).sum(-1)) / 2
     found = RDrop(2.5, label_smoothing=0.0)(labels, np.concatenate([a, b], -1))
-    support.assert_close(found, papers[labels != 0].mean() / 2)
+    support.assert_close(found, summed[labels != 0].mean() / 2)
 
 
 def test_r_drop_draws_a_second_mask_only_in_training():
