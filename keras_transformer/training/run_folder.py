@@ -62,7 +62,7 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 def record_for(
-    folder: Path, settings: dict[str, Any], chosen: dict[str, Any]
+    folder: Path, settings: dict[str, Any], chosen: dict[str, Any] | None = None
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """Refuses a folder that holds the work of a different run.
 
@@ -75,11 +75,12 @@ def record_for(
     """
     stored, record = _read(folder), {"format_version": FORMAT_VERSION, **settings}
     if stored is None or not _has_results(folder):  # An attempt that left nothing binds nobody.
-        return record | {"recipe": settings["recipe"] | chosen}, {}
+        return record | {"recipe": settings["recipe"] | (chosen or {})}, {}
     if stored["format_version"] > FORMAT_VERSION:
         raise InputError(f"{folder} was written by a newer release: upgrade keras_transformer.")
     kept = _earlier_defaults(stored, settings["recipe"])
-    recipe = settings["recipe"] | kept | {name: stored["recipe"][name] for name in chosen}
+    left_open = [name for name in CHOICES if not isinstance(settings["recipe"][name], bool)]
+    recipe = settings["recipe"] | kept | {name: stored["recipe"][name] for name in left_open}
     record |= {"format_version": stored["format_version"], "recipe": recipe}
     if differences := list(_differences(stored, record)):
         raise InputError(
