@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+from keras_transformer.cli.startup import library
 from keras_transformer.errors import InputError
 from keras_transformer.text.corpus.columns import parse_columns
 from keras_transformer.text.corpus.forms import READERS
@@ -41,6 +42,8 @@ TEXT_STEPS = {
     "match_case": "answer capitals in capitals, and Title Case in Title Case",
     "protect_spans": "bring numbers, addresses and tags through; needs training with --augment",
 }
+_COLUMNS = "names, languages, or numbers from 1"
+_ENCODING = "default: UTF-8, or what a BOM says"
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "\\": "\\"}
 _FILES = {
     "source": "sources, one a line",
@@ -83,6 +86,8 @@ def add_model(parser: argparse.ArgumentParser, several: bool = False) -> None:
         group.add_argument(flag(name), action=argparse.BooleanOptionalAction, help=words)
     words = "a table of source terms and the target terms that they must become"
     group.add_argument("--glossary", metavar="F", help=words)
+    group.add_argument("--glossary-columns", nargs=2, metavar=("A", "B"), help=_COLUMNS)
+    group.add_argument("--glossary-encoding", metavar="NAME", help=_ENCODING)
 
 
 def _unescaped(text: str) -> str:
@@ -94,11 +99,21 @@ def add_speech(parser: argparse.ArgumentParser) -> None:
 
 
 def decoding_options(arguments: argparse.Namespace) -> dict[str, Any]:
-    options = given(arguments, [*_DECODING, *SPEECH, *TEXT_STEPS, "n_best", "stop", "glossary"])
-    if "glossary" in options:
-        options["glossary"] = terms = read_pairs(options["glossary"])
-        print(*descriptions(terms), file=sys.stderr)
+    options = given(arguments, [*_DECODING, *SPEECH, *TEXT_STEPS, "n_best", "stop"])
+    if arguments.glossary is not None:
+        options["glossary"] = _glossary(arguments)
     return options
+
+
+def _glossary(arguments: argparse.Namespace) -> Sequence[tuple[str, str]]:
+    columns, encoding = arguments.glossary_columns, arguments.glossary_encoding
+    try:
+        rows = read_pairs(arguments.glossary, columns=columns, encoding=encoding)
+        terms = library().DecodingOptions(protect_spans=True, glossary=rows).glossary
+    except InputError as error:  # Its advice names a corpus's flags.
+        raise InputError(re.sub("--(?=columns|encoding)", "--glossary-", str(error))) from None
+    print(*descriptions(rows), file=sys.stderr)
+    return terms
 
 
 def add_corpus(parser: argparse.ArgumentParser, dev: bool = False) -> None:
@@ -119,9 +134,7 @@ def add_corpus(parser: argparse.ArgumentParser, dev: bool = False) -> None:
         words = "one for each corpus: with 1 3, an epoch has the second three times"
         group.add_argument("--weights", nargs="+", type=float, metavar="W", help=words)
     switch = argparse.BooleanOptionalAction
-    group.add_argument(
-        "--columns", nargs=2, metavar=("A", "B"), help="names, languages, or numbers from 1"
-    )
+    group.add_argument("--columns", nargs=2, metavar=("A", "B"), help=_COLUMNS)
     group.add_argument("--header", action=switch, help="whether the table has a header")
     group.add_argument("--quoting", action=switch, help="whether quotes enclose its cells")
     group.add_argument("--format", dest="file_format", choices=list(READERS))
@@ -129,7 +142,7 @@ def add_corpus(parser: argparse.ArgumentParser, dev: bool = False) -> None:
 
 
 def add_encoding(group: Any) -> None:
-    group.add_argument("--encoding", metavar="NAME", help="default: UTF-8, or what a BOM says")
+    group.add_argument("--encoding", metavar="NAME", help=_ENCODING)
 
 
 def training_corpora(arguments: argparse.Namespace) -> tuple[Corpus | None, Corpus | None]:

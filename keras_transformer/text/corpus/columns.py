@@ -28,6 +28,7 @@ _LABEL = re.compile(
     r"(?:[-_](?P<variant>[a-z]{2}|\d{3}|[a-z]{4}(?:[-_][a-z]{2})?))?"
     r"(?:[ _/](?:text|sentence|word)s?)*"
 )
+_TERM = re.compile(r"(?i)(?<![^\W_])terms?\b")
 _ID = re.compile(r"(?=.*\d)[\w.:/#+-]+|(?:\w+://|www\.)\S+", re.ASCII)
 
 
@@ -64,6 +65,7 @@ def is_header(cells: Sequence[str], columns: Sequence[Column] | None, rare: bool
     """Whether a row holds the names in `columns` or, if there are none, two known labels."""
     if names := [column for column in columns or () if isinstance(column, str)]:
         return all(find(name, cells) for name in names)
+    cells = [_TERM.sub("text", cell) for cell in cells]  # A glossary's "Term" or "Spanish term".
     # Two different meanings, because "German, Deutsch" is a translation.
     return len({meaning(cell, rare) for cell in cells} - {None}) >= 2
 
