@@ -284,7 +284,7 @@ def _both(pair: Sequence[str], change: Callable[[str], str]) -> Pair:
 _CHANGES: dict[Callable[[_Draft], None], float] = {
     _own_spans: 0.9,
     _hidden_words: 0.07,
-    _terms: 0.07,
+    _terms: 0.1,
     _numbers: 0.025,
     _names: 0.3,
     _named_things: 0.03,
