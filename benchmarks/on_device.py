@@ -15,6 +15,7 @@ from pathlib import Path
 from harness import positive, print_table, progress, versions
 
 import keras_transformer as kt
+from keras_transformer.decoding.options import TEXT_STEPS
 from keras_transformer.serving.litert.export_litert import MODEL
 from keras_transformer.text.quality import corpus_scores
 
@@ -35,7 +36,8 @@ def measure(
     model: kt.Seq2Seq, pairs: Sequence[tuple[str, str]], beam_size: int, threads: int
 ) -> list[dict[str, str]]:
     texts, references = zip(*pairs, strict=True)
-    own, own_seconds = timed(lambda text: model.translate([text], beam_size=beam_size)[0], texts)
+    options = dict.fromkeys(TEXT_STEPS, False) | {"beam_size": beam_size}  # LiteRT has no steps.
+    own, own_seconds = timed(lambda text: model.translate([text], **options)[0], texts)
 
     def row(name: str, size: int, outputs: list[str], seconds: list[float]) -> dict[str, str]:
         return {
