@@ -2,51 +2,111 @@
 
 import re
 import shlex
+from pathlib import Path
 
 import pytest
 
 import keras_transformer as kt
-from keras_transformer.cli.main import _parser
+from keras_transformer.cli.main import _parser, main
 from keras_transformer.serving.runtime.exported import read_card
 from tests import support
+from tests.support import SHIPPED
 
 pytestmark = pytest.mark.tensorflow
 
-VERSION = support.ROOT / "saved_models" / "en_es" / "1"
+# What people write, and what the answer must match.
+WRITTEN = {
+    "WHERE IS THE TRAIN STATION?": "¿DÓNDE [A-ZÁÓ ]*ESTACIÓN[A-Z ]*\\?",
+    "Turn Left At The Bank": r"([A-Z]\w* )+Banco\.?",
+    "The repair costs $1,249.50.": r"\D* \$1,249\.50\.",
+    "The meeting is on 14 March 2027 at 10:45.": r"\D* 14 \D* 2027 \D* 10:45\.",
+    "See https://example.org/help?id=7.": r"\D* https://example\.org/help\?id=7\.",
+    "Hello {name}, you have %d new messages.": r"\w+ \{name\}, \w+ %d [\w ]+\.",
+    "Open the <b>door</b> before you leave.": r"\w+ la <b>puerta</b> [\w ]+\.",
+    "I passed the exam 🎉": r"[\w ]+ examen 🎉",
+    "We call the city Москва.": r"[\w ]+ Москва[\w ]*\.",
+    "It was raining, so Dr. Lee drove me home. We had tea. Then she left.": (
+        r"[^.]* Dr\. Lee [^.]*\. [^.]* té\. [^.]* fue\."
+    ),
+    "Today:\n  - Open the door.\n  - Sit down.": r"Hoy:\n  - [\w ]+ puerta\.\n  - \w+\.",
+}
 
 
-def test_the_readme_shows_its_real_answer():
-    readme = (support.ROOT / "README.md").read_text("utf-8")
+@pytest.fixture(scope="module")
+def model():
+    return kt.load_model(SHIPPED)
+
+
+@pytest.fixture(scope="module")
+def exported():
+    return kt.ExportedModel(SHIPPED, ["serving_default"])
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/text.md"])
+def test_the_docs_show_its_real_answer(page):
     text, command, answer = re.search(
-        r'\$ echo "(.*)" \| keras-transformer (.*)\n(.*)', readme
+        r'\$ echo "(.*)" \| keras-transformer (.*)\n(.*)', (support.ROOT / page).read_text("utf-8")
     ).groups()
     done = support.python(
         "-m", "keras_transformer_command", *command.split(), cwd=support.ROOT, input=text
     )
-    assert (text, done.stdout) == ("I love you very much", f"{answer}\n")
+    assert (done.stdout, done.stderr) == (f"{answer}\n", "")
+
+
+def test_it_takes_text_as_people_write_it(exported):
+    answers = exported(text=list(WRITTEN))
+    assert not answers["status"].any()
+    for answer, pattern in zip(answers["text"], WRITTEN.values(), strict=True):
+        assert re.fullmatch(pattern, answer.decode())
 
 
 def test_it_is_small_and_its_card_credits_the_data():
-    assert sum(path.stat().st_size for path in VERSION.rglob("*")) <= 20e6
-    about = read_card(VERSION)["about"]
+    assert sum(path.stat().st_size for path in SHIPPED.rglob("*")) <= 12 * 2**20
+    about = read_card(SHIPPED)["about"]
     assert "Tatoeba" in about["data"]["credit"] and about["data"]["licence"].startswith("CC BY 2.0")
 
 
 def test_no_request_can_abort_its_server_or_buy_unbounded_work():
-    assert "pad_variable_length_inputs: false" in (VERSION / "batching_params.pbtxt").read_text()
-    assert read_card(VERSION)["limits"]["work_budget"] == 30
+    assert "pad_variable_length_inputs: false" in (SHIPPED / "batching_params.pbtxt").read_text()
+    assert read_card(SHIPPED)["limits"]["work_budget"] == 30
 
 
-def test_the_cards_commands_parse_and_name_a_recipe_that_is_here():
-    commands = read_card(VERSION)["about"]["commands"]
-    train, *_ = (_parser().parse_args(shlex.split(command)[1:]) for command in commands)
-    assert kt.read_config(support.ROOT / train.config)[1].epochs == 18
+def test_the_cards_commands_parse_and_name_recipes_that_are_here():
+    commands = read_card(SHIPPED)["about"]["commands"]
+    stages = [_parser().parse_args(shlex.split(command)[1:]) for command in commands][:3]
+    recipes = [kt.read_config(support.ROOT / stage.config)[1] for stage in stages]
+    assert [recipe.augment for recipe in recipes] == [False, True, True]
+    assert [stage.init for stage in stages] == [None, stages[0].out, stages[1].out]
 
 
 @pytest.mark.slow
-def test_it_verifies_and_loads_back_as_the_model_that_it_serves():
-    texts = ["Where is the train station?", "My sister bought two red apples."]
-    assert len(kt.verify_export(VERSION, repeats=1).outputs) == 6
-    exported = kt.ExportedModel(VERSION, ["serving_default"])
-    options = {name: exported.card["decoding"][name] for name in ("beam_size", "length_penalty")}
-    assert kt.load_model(VERSION).translate(texts, **options) == exported.translate(texts)
+def test_it_verifies_and_loads_back_as_the_model_that_it_serves(model, exported):
+    assert len(kt.verify_export(SHIPPED, repeats=1).outputs) == 6
+    penalty = read_card(SHIPPED)["decoding"]["length_penalty"]
+    answers = model.translate(list(WRITTEN), length_penalty=penalty)
+    assert answers == exported.translate(list(WRITTEN))
+
+
+@pytest.mark.slow
+def test_a_glossary_works_in_the_command_a_file_and_an_export(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    terms = "Français;English;Español\r\nvoiture;car;automóvil\r\nmaison;house;chalé\r\n"
+    Path("terms.csv").write_bytes(terms.encode("cp1252"))
+    Path("in").write_text("My car is red.\nShe sold the house.\n")
+    flags = ["--glossary", "terms.csv"]
+    translate = ["translate", str(SHIPPED), "--input", "in"]
+    for cure in ["--glossary-encoding", "cp1252"], ["--glossary-columns", "en", "es"]:
+        assert main([*translate, *flags]) and cure[0] in capsys.readouterr().err
+        flags += cure
+    assert not main([*translate, *flags])
+    answers = capsys.readouterr().out.splitlines()
+    assert "Mi automóvil es" in answers[0] and "el chalé." in answers[1]
+
+    assert not main(["export", str(SHIPPED), "--out", "x", "--signatures", "score", *flags])
+    texts = Path("in").read_text().splitlines()
+    assert kt.ExportedModel("x", ["serving_default"]).translate(texts) == answers
+    model = kt.load_model("x")
+    glossary = {"car": "automóvil", "house": "chalé"}
+    model.decoding = model.decoding.replace(glossary=glossary, length_penalty=1.0)
+    model.save("model.keras")
+    assert kt.load_model("model.keras").translate(texts) == answers

@@ -13,11 +13,10 @@ from keras_transformer.cli.main import main
 from keras_transformer.serving.files import GRAPH, INT8_OP, MODEL_ANSWERS
 from keras_transformer.serving.quantization import stored_weights
 from tests import support
-from tests.support import floats
+from tests.support import SHIPPED, floats
 
 pytestmark = pytest.mark.tensorflow
 
-SHIPPED = support.ROOT / "saved_models" / "en_es" / "1"
 WORDS = "I think that my old friend will not come to the party with her two dogs tomorrow".split()  # noqa: SIM905
 ORDINARY = [
     f"{who} {what}."
