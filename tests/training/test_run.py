@@ -25,7 +25,8 @@ def test_a_run_leaves_its_config_log_picture_and_few_checkpoints(finished):
     assert runs.checkpoint_steps(finished) == [24, 28, 30]
     assert (finished / "curves.png").exists()
     config, recipe = kt.read_config(finished / "config.json")
-    assert (config.d_model, recipe) == (16, kt.Recipe(**runs.RECIPE))
+    chosen = {"augment": False, "split_sentences": False}  # Left open, and settled by the corpus.
+    assert (config.d_model, recipe) == (16, kt.Recipe(**runs.RECIPE, **chosen))
     expects_events = support.ON_TENSORFLOW and importlib.util.find_spec("tensorboard") is not None
     assert any(finished.glob("tensorboard/events.*")) == expects_events
 
@@ -98,18 +99,24 @@ def test_a_full_disk_costs_one_interval_and_nan_keeps_the_last_good_one(
     assert np.isfinite(runs.weights(tmp_path)[0]).all()
 
 
-@pytest.mark.parametrize(("side", "calm_passes"), [("pairs", 1), ("pairs", 2), ("dev_pairs", 1)])
-def test_a_corpus_that_changes_while_it_is_read_is_noticed(tmp_path, side, calm_passes):
+@pytest.mark.parametrize(
+    ("side", "late"), [("pairs", False), ("pairs", True), ("dev_pairs", False)]
+)
+def test_a_corpus_that_changes_while_it_is_read_is_noticed(tmp_path, side, late):
+    def has_vocabulary():
+        return any(tmp_path.glob("vocabulary-*"))
+
     class Changing:
         passes = 0
 
         def __iter__(self):
             self.passes += 1
-            return iter([*runs.PAIRS, ("one", "zwei" if self.passes > calm_passes else "eins")])
+            changed = has_vocabulary() if late else self.passes > 1
+            return iter([*runs.PAIRS, ("one", "zwei" if changed else "eins")])
 
     with pytest.raises(kt.InputError, match="pairs changed while the run was reading them"):
         runs.train(tmp_path, **{side: Changing()})
-    assert any(tmp_path.glob("vocabulary-*")) == (calm_passes == 2)
+    assert has_vocabulary() == late
 
 
 @pytest.mark.parametrize(
