@@ -165,11 +165,11 @@ def test_an_export_reads_in_one_pass_and_stops(poet, tmp_path, monkeypatch, caps
     ("export", "package"),
     [("export_ctranslate2", "ctranslate2"), ("export_litert", "ai_edge_litert")],
 )
-def test_other_engines_refuse_work_on_text(translator, tmp_path, monkeypatch, export, package):
+def test_other_engines_say_what_they_cannot_do(translator, tmp_path, monkeypatch, export, package):
     pytest.importorskip(package)
     monkeypatch.setattr(translator, "decoding", translator.decoding.replace(stop=["."]))
     with pytest.raises(kt.InputError, match="cannot end an output at `stop`"):
         getattr(kt, export)(translator, tmp_path / "out")
     translator.decoding = translator.decoding.replace(stop=(), split_sentences=True)
-    with pytest.raises(kt.InputError, match="cannot split sentences"):
+    with pytest.warns(kt.DataWarning, match="lacks the model's split_sentences"):
         getattr(kt, export)(translator, tmp_path / "out")
