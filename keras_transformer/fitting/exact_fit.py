@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import keras
 from keras import tree
 
+from keras_transformer.backend.loops import FIXED_SHAPES
 from keras_transformer.backend.tensors import HAS_TF_DISTRIBUTE
 from keras_transformer.fitting.callbacks import callbacks_for, inner_optimizer
 from keras_transformer.fitting.cluster import Cluster
@@ -16,6 +17,8 @@ from keras_transformer.layers.lora import LoRA
 
 if HAS_TF_DISTRIBUTE or TYPE_CHECKING:
     from keras_transformer.fitting.tf.replicas import ReplicaSteps as _Steps
+elif FIXED_SHAPES:
+    from keras_transformer.fitting.jax.steps import SplitSteps as _Steps
 else:
 
     class _Steps:

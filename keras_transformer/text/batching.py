@@ -1,5 +1,6 @@
 """The one batching algorithm: length buckets, a token budget, and a shuffle that can be sought."""
 
+import collections
 import dataclasses
 import functools
 import math
@@ -27,6 +28,7 @@ class _Bucket:
     pairs: int
     width: int
     batches: int
+    rows: int  # of its fullest batch
 
 
 class Batches:
@@ -43,8 +45,9 @@ class Batches:
         max_length: int,
         seed: int = 0,
         name: str = "pairs",
-        reports: bool = True,
+        one_of_many: bool = False,
     ) -> None:
+        """`one_of_many` is for a single epoch: it reports nothing, and shares its shapes."""
         check_positive(batch_tokens=batch_tokens, max_length=max_length)
         if tokenizer.end_id == tokenizer.pad_id:
             raise InputError("The target's tokenizer needs an end token that is not its padding.")
@@ -52,13 +55,18 @@ class Batches:
         self._source_tokenizer = source_tokenizer or tokenizer
         store = TokenStore(as_pairs(pairs), tokenizer, self._source_tokenizer, max_length, name)
         self._arrange(store, batch_tokens, seed)
-        if reports:
+        if not one_of_many:
             self._report()
+        elif FIXED_SHAPES:
+            self._hold(_steady_plan(store.counts_by_length(), batch_tokens, max_length))
 
     def _arrange(self, store: Any, batch_tokens: int, seed: int) -> None:
         self.store, self._seed = store, seed % 2**63
-        self._buckets = _plan(self.store.counts_by_length(), batch_tokens)
-        self._starts = np.cumsum([0, *(bucket.batches for bucket in self._buckets)])
+        self._hold(_plan(self.store.counts_by_length(), batch_tokens))
+
+    def _hold(self, buckets: list[_Bucket]) -> None:
+        self._buckets = buckets
+        self._starts = np.cumsum([0, *(bucket.batches for bucket in buckets)])
 
     def _report(self) -> None:
         if report := self.store.report():
@@ -77,7 +85,7 @@ class Batches:
         ranks = bucket.first + self._shuffled(places, bucket.pairs, epoch, stream=number + 1)
         records = self.store.read(ranks, bucket.width)
         if FIXED_SHAPES:
-            missing = math.ceil(bucket.pairs / bucket.batches) - len(records)
+            missing = bucket.rows - len(records)
             records = np.pad(records, [(0, missing), (0, 0), (0, 0)], constant_values=-1)
         return self._teacher_forcing(*map(_trimmed, records.swapaxes(0, 1), self.store.widths))
 
@@ -111,10 +119,21 @@ def _plan(counts: dict[int, int], batch_tokens: int) -> list[_Bucket]:
         if following is None or (
             following > shortest * _BUCKET_GROWTH and (pairs + 1) * following > batch_tokens
         ):
-            rows = max(batch_tokens // length, 1)
-            buckets.append(_Bucket(first, pairs, length, math.ceil(pairs / rows)))
+            batches = math.ceil(pairs / max(batch_tokens // length, 1))
+            buckets.append(_Bucket(first, pairs, length, batches, math.ceil(pairs / batches)))
             first, pairs, shortest = first + pairs, 0, 0
     return buckets
+
+
+def _steady_plan(counts: dict[int, int], batch_tokens: int, max_length: int) -> list[_Bucket]:
+    """Its shapes come from one short list whatever the counts, so that no epoch brings new ones."""
+    rounded, width = collections.Counter[int](), 8
+    for length, count in counts.items():
+        while width < length:
+            width = int(width * _BUCKET_GROWTH) + 1
+        rounded[max(min(width, max_length), length)] += count
+    buckets = _plan(rounded, batch_tokens)
+    return [dataclasses.replace(x, rows=max(batch_tokens // x.width, 1)) for x in buckets]
 
 
 def _trimmed(ids: np.ndarray, fixed_width: int) -> np.ndarray:

@@ -79,7 +79,7 @@ class VariedBatches(Batches):
             )
             text = augment(spool, rng) if augment else spool
             return Batches(
-                text, target, source, batch_tokens, max_length, seed, name, reports=False
+                text, target, source, batch_tokens, max_length, seed, name, one_of_many=True
             )
 
         self._lock = threading.Lock()  # `tf.data` asks from several threads at once.

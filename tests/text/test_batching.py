@@ -1,12 +1,14 @@
 import random
+import warnings
 
 import keras
 import numpy as np
 import pytest
 
 import keras_transformer as kt
-from keras_transformer.text import token_store
+from keras_transformer.text import batching, token_store
 from keras_transformer.text.batching import Batches, permute
+from keras_transformer.text.varied import VariedBatches
 from tests import support
 
 WORDS = sorted(support.NUMBERS)
@@ -144,3 +146,19 @@ def test_a_decoder_only_model_refuses_pairs(tokenizer, route, tmp_path):
             model.train_on_batch(*next(iter(dataset)))
         else:
             getattr(model, route)(dataset, verbose=0)
+
+
+@pytest.mark.parametrize("max_length", [256, 15])
+def test_varied_epochs_bring_no_new_shapes_where_each_is_compiled(
+    tokenizer, monkeypatch, max_length
+):
+    monkeypatch.setattr(batching, "FIXED_SHAPES", True)
+    monkeypatch.setattr(batching, "_BUCKET_GROWTH", 1.5)
+    with warnings.catch_warnings(action="ignore", category=kt.DataWarning):
+        varied = VariedBatches(
+            support.number_pairs(300), tokenizer, None, 100, max_length, subword_dropout=0.2
+        )
+    shapes = {varied.at(position)[1].shape for position in range(8 * len(varied))}
+    widths = [width for _, width in shapes]
+    assert 1 < len(widths) == len(set(widths)) <= 4
+    assert all(rows * width <= 100 and width <= max_length for rows, width in shapes)
