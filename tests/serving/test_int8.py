@@ -63,6 +63,23 @@ def test_a_rows_product_is_the_same_beside_any_others():
     assert not together[1].any() and np.isnan(together[3]).all()
 
 
+_REORDERS = """
+import numpy as np, tensorflow as tf
+from keras_transformer.serving.graph.int8.matrix import Int8Matrix
+matrix = Int8Matrix(np.ones((512, 2048), "float32"))
+product = tf.function(lambda rows: matrix.product()(rows), [tf.TensorSpec([None, 512])])
+for rows in (4, 128, 64, 1, 600):
+    product(tf.ones((rows, 512)))
+"""
+
+
+@pytest.mark.slow
+def test_a_kernel_is_laid_out_once_whatever_the_rows():
+    log = support.python("-c", _REORDERS, ONEDNN_VERBOSE="1").stdout
+    assert log.count(",convolution,") == 5
+    assert sum(",reorder," in line and "2048x512" in line for line in log.splitlines()) == 1
+
+
 class OwnMatrix(keras.Layer):
     supports_masking = True
 

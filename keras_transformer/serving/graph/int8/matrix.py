@@ -17,6 +17,9 @@ from keras_transformer.serving.files import INT8_NEEDS, INT8_OP
 
 _TOP = 127
 _ZERO = 128  # Inputs are unsigned. Given signed ones, the op may halve the weights.
+# Over a height of 1, so it changes no sum. But oneDNN picks the kernel's layout by the rows for
+# each stride, and the op keeps only its first layout: any other would be made anew at every call.
+_UNUSED_STRIDE = 2**16
 
 Function = Callable[[tf.Tensor], tf.Tensor]
 
@@ -107,7 +110,7 @@ def _sums(rows: tf.Tensor, kernel: tf.Tensor, offsets: tf.Tensor) -> tf.Tensor:
         out_type=tf.qint32,
         fused_ops=["BiasAdd"],
         data_format="NHWC",
-        strides=[1] * 4,
+        strides=[1, _UNUSED_STRIDE, 1, 1],
         dilations=[1] * 4,
         padding="VALID",
         explicit_paddings=[],
