@@ -123,7 +123,7 @@ def pick(rows: Tensor, columns: Tensor) -> Tensor:
     """`rows[i, columns[i, j], ...]`. `ops.take_along_axis` would first broadcast both, slowly."""
     batch, each, *rest = ops.shape(rows)
     first = ops.arange(batch, dtype="int32")[:, None] * each
-    return ops.take(ops.reshape(rows, (batch * each, *rest)), first + columns, axis=0)
+    return ops.take(ops.reshape(rows, (batch * each, *rest)), ops.add(first, columns), axis=0)
 
 
 @Kernel

@@ -13,6 +13,9 @@ Shape: TypeAlias = tuple[int | None, ...]
 
 NAME: str = keras.backend.backend()
 HIDDEN = -1e9  # Added to float32 attention scores; in float16 it would overflow.
+# The type of a search's tokens and counts. TensorFlow does its arithmetic on int32 on the host,
+# which would then wait for a GPU many times in each step. JAX has no int64.
+INDEX = "int64" if NAME == "tensorflow" else "int32"
 
 # Code outside `backend/` asks for the difference that it depends on, not for the backend's name.
 HAS_DYNAMIC_GRAPHS = NAME == "tensorflow"  # One trace serves any shape, and can cut up its batch.

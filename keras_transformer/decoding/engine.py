@@ -21,7 +21,7 @@ from keras_transformer.decoding.replay.inputs import extents
 from keras_transformer.decoding.replay.replay import Replay
 from keras_transformer.decoding.rows import Ids
 from keras_transformer.decoding.search.beam import beam_search
-from keras_transformer.decoding.search.loop import Outcome, counted, run_to_the_end, tidy
+from keras_transformer.decoding.search.loop import Outcome, counted, run_to_the_end
 from keras_transformer.decoding.search.opening import read_openings
 from keras_transformer.decoding.search.sampling import follow_paths
 from keras_transformer.decoding.search.stops import StopFinder
@@ -189,7 +189,7 @@ class Engine:
         def resume(state: State) -> tuple[State, Progress]:
             with kernels.tuned("search"):
                 state = counted(advance, state, task)
-                outcome = Outcome(tidy(state.finished, task, time), state.steps)
+                outcome = Outcome.of(state.finished, state.steps, task, time)
             return state, Progress(state._replace(cache=()), outcome)
 
         return start, resume

@@ -11,6 +11,7 @@ import keras
 import numpy as np
 from keras import ops
 
+from keras_transformer.backend import kernels
 from keras_transformer.backend.tensors import Shape, Tensor
 from keras_transformer.errors import InputError, check_choice, check_positive
 from keras_transformer.layers.base import BaseLayer, register, sequence_width
@@ -231,7 +232,7 @@ class RelativePositionBias(PositionBias):
     def of_offsets(self, offsets: Tensor) -> Tensor:
         clipped = ops.clip(offsets, -self.max_distance, self.max_distance)
         buckets = ops.take(self._bucket_by_offset(), clipped + self.max_distance, axis=0)
-        return ops.transpose(ops.take(self.table, buckets, axis=0), (2, 0, 1))
+        return ops.transpose(kernels.take(self.table, buckets), (2, 0, 1))
 
     def _bucket_by_offset(self) -> np.ndarray:
         """Looked up, not computed in the graph, where a logarithm rounds by backend."""

@@ -10,7 +10,7 @@ import keras
 from keras import ops
 
 from keras_transformer.backend import kernels, loops
-from keras_transformer.backend.tensors import Tensor
+from keras_transformer.backend.tensors import INDEX, Tensor
 
 LayerStep: TypeAlias = Callable[..., tuple[Tensor, Any]]
 
@@ -36,7 +36,7 @@ class Span:
 
     @functools.cached_property
     def visible(self) -> Tensor:
-        return self.per_head(ops.expand_dims(self.offsets <= 0, 0))
+        return self.per_head(ops.expand_dims(ops.cast(self.offsets, INDEX) <= 0, 0))
 
     def per_head(self, term: Tensor) -> Tensor:
         """From `[heads, *offsets.shape]` to `[rows or 1, heads, time or 1, slots]`."""

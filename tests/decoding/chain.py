@@ -41,7 +41,7 @@ class Chain:
         table = ops.convert_to_tensor(self.logits.reshape(-1, VOCAB), "float32")
 
         def step(tokens, index, cache):
-            sentence, before = cache
+            (sentence, before), tokens = cache, ops.cast(tokens, "int32")
             self.steps += 1
             return ops.take(table, (sentence * VOCAB + before) * VOCAB + tokens, 0), (
                 sentence,

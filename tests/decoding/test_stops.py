@@ -9,6 +9,7 @@ import pytest
 from keras import ops
 
 import keras_transformer as kt
+from keras_transformer.backend.tensors import INDEX
 from keras_transformer.decoding.search.stops import StopFinder
 from keras_transformer.decoding.writing import with_stops_kept, written
 from keras_transformer.text.strings import Strings
@@ -40,7 +41,7 @@ def test_a_stop_is_found_at_the_token_that_completes_it(build):
     runs += [[token] for token in sorted({*itertools.chain(*runs)})]
     rows = [sum((runs[at] for at in rng.choice(len(runs), 30)), [])[:8] for _ in range(200)]
     for stops in (["\n"], [" a"], ["a a", "ab."], ["aab"], ["€"], ["b. a", "é a"]):
-        finder, states = StopFinder(stops, spellings), ops.zeros(len(rows), "int32")
+        finder, states = StopFinder(stops, spellings), ops.zeros(len(rows), INDEX)
         for at, tokens in enumerate(np.array(rows, "int32").T, 1):
             states = finder.after(states, ops.convert_to_tensor(tokens))
             texts = tokenizer.decode([row[:at] for row in rows])

@@ -95,7 +95,7 @@ class UncachedStep:
         self.empty_cache = decoding.empty_history([None], "int32")
 
     def __call__(self, tokens: Tensor, index: Tensor, cache: Any) -> tuple[Tensor, Any]:
-        cache = self._decoding.append(cache, tokens[:, None], index, axis=1)
+        cache = self._decoding.append(cache, ops.cast(tokens[:, None], "int32"), index, axis=1)
         target = ops.where(self._decoding.slots(index) <= index, cache, self._pad_id)
         return _as_rows(ops.take(self._decode(target), index, axis=1)), cache
 

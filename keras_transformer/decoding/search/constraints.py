@@ -9,8 +9,15 @@ from collections.abc import Callable
 import numpy as np
 from keras import ops
 
-from keras_transformer.backend.tensors import Tensor
-from keras_transformer.decoding.search.task import IMPOSSIBLE, State, Task, flat, flat_index
+from keras_transformer.backend.tensors import INDEX, Tensor
+from keras_transformer.decoding.search.task import (
+    IMPOSSIBLE,
+    State,
+    Task,
+    as_index,
+    flat,
+    flat_index,
+)
 
 # From log-probabilities [batch * width, vocab] to lower ones. Of `state.tokens`, only the first
 # `state.position` columns are filled, and a row that opened with fewer tokens than others begins
@@ -71,9 +78,15 @@ def _history(state: State, task: Task) -> tuple[Tensor, Tensor]:
         return state.tokens, state.position
     gap = ops.zeros_like(task.start) if task.gap is None else task.gap
     start, gap = (ops.repeat(x, state.log_probs.shape[1])[:, None] for x in (task.start, gap))
-    history = ops.pad(state.tokens, [[0, 0], [1, 0]], constant_values=-1)
+    history = _shifted(state.tokens, 1)
     columns = ops.arange(ops.shape(history)[1], dtype="int32")[None]
-    return ops.where(ops.equal(columns, gap), start, history), state.position + 1
+    return ops.where(ops.equal(columns, gap), as_index(start), history), state.position + 1
+
+
+def _shifted(tokens: Tensor, count: int) -> Tensor:
+    """After that many columns of -1. On a GPU, TensorFlow has no such `pad` for this type."""
+    blanks = ops.full((ops.shape(tokens)[0], count), -1, INDEX)
+    return ops.concatenate([blanks, tokens], axis=1)
 
 
 def _repeats(state: State, task: Task, size: int, vocab: int) -> Tensor:
@@ -81,7 +94,7 @@ def _repeats(state: State, task: Task, size: int, vocab: int) -> Tensor:
     history, index = _history(state, task)
     rows, time = ops.shape(history)
     positions = ops.arange(time, dtype="int32")
-    shifted = ops.pad(history, [[0, 0], [size, 0]], constant_values=-1)
+    shifted = _shifted(history, size)
     matches = ops.logical_and(positions[None] < index, history >= 0)
     for back in range(1, size):
         then = ops.take(shifted, positions + size - back, axis=1)
@@ -96,7 +109,7 @@ def forced_token(index: Tensor, task: Task) -> Tensor:
     """`[batch, 1]`: the token that must come next, or -1."""
     forced = ops.pad(task.forced, [[0, 0], [0, 1]], constant_values=-1)
     column = ops.minimum(index, ops.shape(forced)[1] - 1)
-    return ops.take(forced, ops.reshape(column, (1,)), axis=1)
+    return ops.take(as_index(forced), ops.reshape(column, (1,)), axis=1)
 
 
 def _force(allowed: Tensor, model: Tensor, index: Tensor, task: Task) -> Tensor:

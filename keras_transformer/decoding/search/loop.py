@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 from keras import ops, tree
 
 from keras_transformer.backend import kernels, loops
-from keras_transformer.backend.tensors import Tensor
+from keras_transformer.backend.tensors import INDEX, Tensor
 from keras_transformer.decoding.search.task import (
     IMPOSSIBLE,
     Finished,
     Hypotheses,
     State,
     Task,
+    as_index,
     is_possible,
     top_k,
 )
@@ -29,6 +30,11 @@ class Outcome(NamedTuple):
     hypotheses: Hypotheses
     steps: Tensor  # [batch]: how many each sentence needed, those of a prompt included
 
+    @classmethod
+    def of(cls, finished: Finished, steps: Tensor, task: Task, time: Any) -> "Outcome":
+        tokens, lengths, steps = (ops.cast(x, "int32") for x in (*finished[:2], steps))
+        return cls(_tidy(finished._replace(tokens=tokens, lengths=lengths), task, time), steps)
+
 
 def run_to_the_end(advance: Advance, state: State, step: Any, task: Task, time: Any) -> Outcome:
     # JAX compiles for each shape of a batch, and a second loop would double that wait.
@@ -38,8 +44,8 @@ def run_to_the_end(advance: Advance, state: State, step: Any, task: Task, time: 
         state = _in_two_stages(advance, state, step, task)
     else:
         finished, steps = _shrinking(advance, state, step, task)
-        return Outcome(tidy(finished, task, time), steps)
-    return Outcome(tidy(state.finished, task, time), state.steps)
+        return Outcome.of(finished, steps, task, time)
+    return Outcome.of(state.finished, state.steps, task, time)
 
 
 def _while(goes_on: Callable[[State], Tensor], advance: Advance, state: State, task: Task) -> State:
@@ -48,7 +54,7 @@ def _while(goes_on: Callable[[State], Tensor], advance: Advance, state: State, t
 
 def counted(advance: Advance, state: State, task: Task) -> State:
     """One step, added to the count of each sentence that needed it."""
-    steps = state.steps + ops.cast(state.unfinished, "int32")
+    steps = state.steps + as_index(state.unfinished)
     return advance(state, task)._replace(steps=steps)
 
 
@@ -58,7 +64,7 @@ def _shrinking(advance: Advance, state: State, step: Any, task: Task) -> tuple[F
     def result(state: State) -> tuple[Finished, Tensor]:
         tokens = state.finished.tokens
         batch, places, time = ops.shape(tokens)
-        filler = ops.zeros((batch, places, task.capacity - time), "int32")
+        filler = ops.zeros((batch, places, task.capacity - time), INDEX)
         return state.finished._replace(tokens=ops.concatenate([tokens, filler], 2)), state.steps
 
     def until_one_is_done(left: tuple[Tensor, State, Any]) -> tuple[Tensor, State, Any]:
@@ -95,7 +101,7 @@ def _in_two_stages(advance: Advance, state: State, step: Any, task: Task) -> Sta
     return _while(lambda s: ops.any(s.unfinished), advance, state._replace(cache=whole), task)
 
 
-def tidy(finished: Finished, task: Task, time: Any) -> Hypotheses:
+def _tidy(finished: Finished, task: Task, time: Any) -> Hypotheses:
     """The best first, without their prompts, and padded from their ends on."""
     n_best = task.options.n_best
     _, order = top_k(finished.scores, n_best)

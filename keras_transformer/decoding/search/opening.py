@@ -15,8 +15,15 @@ from typing import Any
 from keras import ops
 
 from keras_transformer.backend import kernels, loops
-from keras_transformer.backend.tensors import Tensor
-from keras_transformer.decoding.search.task import IMPOSSIBLE, State, Task, flat, take_rows
+from keras_transformer.backend.tensors import INDEX, Tensor
+from keras_transformer.decoding.search.task import (
+    IMPOSSIBLE,
+    State,
+    Task,
+    as_index,
+    flat,
+    take_rows,
+)
 
 # A longer opening takes several passes: the memory of one grows with the square of its length.
 MOST_IN_A_PASS = 512
@@ -40,7 +47,8 @@ def read_openings(step: Any, state: State, task: Task) -> tuple[State, Task]:
         framed = ops.pad(task.forced, [[0, 0], [1, 1]], constant_values=-1)
         return kernels.pick(framed, ops.clip(columns + 1, 0, ops.shape(framed)[1] - 1))
 
-    live = flat(kernels.pick(inputs, counts[:, None])), after_the_gap(end - 1), cache
+    last = flat(kernels.pick(inputs, counts[:, None]))
+    live = as_index(last), as_index(after_the_gap(end - 1)), cache
     if width > 1:
         live = take_rows(live, flat(sentences[:, None] + ops.zeros((1, width), "int32")))
     places, time = state.finished.scores.shape[1], ops.shape(live[1])[1]
@@ -49,11 +57,9 @@ def read_openings(step: Any, state: State, task: Task) -> tuple[State, Task]:
         *live,
         log_probs=ops.maximum(state.log_probs + log_probs[:, None], IMPOSSIBLE),
         matched=() if task.stops is None else state.matched + matched[:, None],
-        finished=state.finished._replace(
-            tokens=ops.zeros((task.batch_size, places, time), "int32")
-        ),
+        finished=state.finished._replace(tokens=ops.zeros((task.batch_size, places, time), INDEX)),
         unfinished=state.unfinished,
-        steps=counts,
+        steps=as_index(counts),
     )
     forced = None if task.only_prompts else after_the_gap(end + ops.shape(task.forced)[1])
     given = task.prompt_length + gap
@@ -70,7 +76,7 @@ def _readable(task: Task) -> tuple[Tensor, Tensor]:
     ends = ops.equal(task.forced, task.end_id) | (lengths >= task.stop_length[:, None])
     first_end = ops.min(ops.where(ends & (lengths > 0), columns, 2**30), axis=1)
     counts = ops.minimum(task.read_length, first_end)
-    stops, matched = task.stops, ops.zeros_like(counts)
+    stops, matched = task.stops, ops.zeros_like(counts, INDEX)
     if stops is None or task.only_prompts:
         return counts, matched
 

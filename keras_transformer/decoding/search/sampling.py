@@ -15,6 +15,7 @@ from keras_transformer.decoding.search.task import (
     State,
     Step,
     Task,
+    as_index,
     flat,
     is_possible,
     top_k,
@@ -62,12 +63,12 @@ def _draw(logits: Tensor, state: State, task: Task) -> tuple[Tensor, Tensor]:
         probs = ops.where(ops.cumsum(probs, axis=2) - probs < task.top_p[:, None, None], probs, 0.0)
 
     # Invert the cumulative distribution at a uniform number.
-    paths = _mix(task.seed[:, None]) + ops.arange(width, dtype="int32")[None]
+    paths = _mix(as_index(task.seed[:, None])) + as_index(ops.arange(width))[None]
     position = state.position if task.gap is None else state.position - task.gap[:, None]
-    bits = ops.bitwise_and(_mix(_mix(paths) + position), 2**24 - 1)
+    bits = ops.bitwise_and(_mix(_mix(paths) + as_index(position)), 2**24 - 1)
     uniform, cumulative = ops.cast(bits, "float32")[:, :, None] / 2**24, ops.cumsum(probs, axis=2)
     passed = ops.logical_and(cumulative <= uniform * cumulative[:, :, -1:], probs > 0)
-    rank, kept = (ops.sum(ops.cast(x, "int32"), axis=2) for x in (passed, probs > 0))
+    rank, kept = (ops.sum(as_index(x), axis=2) for x in (passed, probs > 0))
     rank = flat(ops.maximum(ops.minimum(rank, kept - 1), 0))[:, None]
 
     def drawn(ranked: Tensor) -> Tensor:
@@ -78,7 +79,7 @@ def _draw(logits: Tensor, state: State, task: Task) -> tuple[Tensor, Tensor]:
 
 
 def _mix(bits: Tensor) -> Tensor:
-    """Scrambles int32s with MurmurHash3's finalizer.
+    """Scrambles the low 32 bits with MurmurHash3's finalizer.
 
     `keras.random` takes no tensor as a seed. A hash also makes each row's draws its own, whatever
     else is in the batch, and the same on every backend.

@@ -11,7 +11,7 @@ import numpy as np
 from keras import ops
 
 from keras_transformer.backend import kernels
-from keras_transformer.backend.tensors import Tensor
+from keras_transformer.backend.tensors import INDEX, Tensor
 from keras_transformer.text.tokenizers.spelling import Spellings
 
 _BLANK, _FOUND, _NOTHING = range(3)  # No text yet; a whole stop string; no part of one.
@@ -28,8 +28,8 @@ class StopFinder:
         # Most tokens act alike, and share a column.
         table, kinds = np.unique(table, axis=1, return_inverse=True)
         self._count = table.shape[1]
-        self._table = ops.convert_to_tensor(table.ravel().astype("int32"))
-        self._kinds = ops.convert_to_tensor(kinds.ravel().astype("int32"))
+        self._table = ops.convert_to_tensor(table.ravel().astype(INDEX))
+        self._kinds = ops.convert_to_tensor(kinds.ravel().astype(INDEX))
 
     def after(self, states: Tensor, tokens: Tensor) -> Tensor:
         return kernels.take(self._table, states * self._count + kernels.take(self._kinds, tokens))

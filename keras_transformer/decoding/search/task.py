@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from keras import ops, tree
 
 from keras_transformer.backend import kernels, loops
-from keras_transformer.backend.tensors import Tensor
+from keras_transformer.backend.tensors import INDEX, Tensor
 from keras_transformer.decoding.options import DecodingOptions
 from keras_transformer.decoding.search.stops import StopFinder
 
@@ -15,7 +15,7 @@ from keras_transformer.decoding.search.stops import StopFinder
 IMPOSSIBLE = -1e9
 
 # All that a search knows of the model: (tokens [rows], index, cache) -> (logits [rows, vocab],
-# cache). The hypotheses of one sentence are adjacent rows.
+# cache). The hypotheses of one sentence are adjacent rows. Tokens are of the type `INDEX`.
 Step = Callable[[Tensor, Tensor, Any], tuple[Tensor, Any]]
 
 
@@ -104,11 +104,11 @@ class Task:
         """For `[batch, n]` hypotheses that put `last` at `index`: which stop there, and for all
         of them the lengths, scores and `truncated` that a `Finished` holds.
         """
-        lengths = ops.zeros_like(last) + self.length_at(index)
+        lengths = ops.zeros_like(last) + as_index(self.length_at(index))
         ends = ops.logical_and(ops.equal(last, self.end_id), lengths > 0)
         if self.stops is not None:
             ends = ops.logical_or(ends, self.stops.found(matched))
-        stops = ops.logical_or(ends, lengths >= self.stop_length[:, None])
+        stops = ops.logical_or(ends, lengths >= as_index(self.stop_length[:, None]))
         return stops, lengths, self.normalize(log_probs, lengths), ops.logical_not(ends)
 
 
@@ -139,19 +139,19 @@ class State(NamedTuple):
         batch, width = task.batch_size, len(log_probs)
         return cls(
             position=ops.zeros((), "int32"),
-            last=flat(task.first_inputs[:, None] + ops.zeros((1, width), "int32")),
-            tokens=loops.empty_history([batch * width, None], task.capacity, "int32"),
+            last=flat(as_index(task.first_inputs)[:, None] + ops.zeros((1, width), INDEX)),
+            tokens=loops.empty_history([batch * width, None], task.capacity, INDEX),
             cache=cache,
             log_probs=ops.zeros((batch, 1), "float32") + ops.array([log_probs], "float32"),
-            matched=() if task.stops is None else ops.zeros((batch, width), "int32"),
+            matched=() if task.stops is None else ops.zeros((batch, width), INDEX),
             finished=Finished(
-                tokens=loops.empty_history([batch, places, None], task.capacity, "int32"),
-                lengths=ops.zeros((batch, places), "int32"),
+                tokens=loops.empty_history([batch, places, None], task.capacity, INDEX),
+                lengths=ops.zeros((batch, places), INDEX),
                 scores=ops.full((batch, places), IMPOSSIBLE, "float32"),
                 truncated=ops.zeros((batch, places), "bool"),
             ),
             unfinished=ops.ones((batch,), "bool"),
-            steps=ops.zeros((batch,), "int32"),
+            steps=ops.zeros((batch,), INDEX),
         )
 
     def of(self, sentences: Tensor) -> "State":
@@ -174,13 +174,17 @@ def is_possible(log_probs: Tensor) -> Tensor:
     return log_probs > IMPOSSIBLE / 2
 
 
+def as_index(tensor: Tensor) -> Tensor:
+    return ops.cast(tensor, INDEX)
+
+
 def flat(tensor: Tensor) -> Tensor:
     return ops.reshape(tensor, (-1,))
 
 
 def flat_index(columns: Tensor, width: Any) -> Tensor:
     """Where `[i, columns[i, j]]` lies in a flattened `[rows, width]`."""
-    return ops.arange(ops.shape(columns)[0], dtype="int32")[:, None] * width + columns
+    return as_index(ops.arange(ops.shape(columns)[0], dtype="int32")[:, None] * width) + columns
 
 
 def take_rows(nest: Any, rows: Tensor) -> Any:
@@ -193,4 +197,4 @@ def pick_columns(nest: Any, columns: Tensor) -> Any:
 
 def top_k(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
     values, columns = ops.top_k(scores, k)
-    return values, ops.cast(columns, "int32")
+    return values, as_index(columns)
