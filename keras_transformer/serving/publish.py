@@ -29,6 +29,8 @@ from keras_transformer.serving.runtime.distance import write_model_answers
 from keras_transformer.serving.runtime.verify import Verification, verify_export
 from keras_transformer.serving.warm_up import WarmUp, write_warm_up
 
+_SMALL_ENOUGH_TO_LOAD_TWICE = 2**28
+
 
 @dataclasses.dataclass(frozen=True)
 class Int8:
@@ -76,10 +78,16 @@ def publish(
         servable = build(staged)
         _write(servable, about, staged)
         with ThreadPoolExecutor(1) as pool:
-            verified = pool.submit(verify_export, staged, repeats=1)
+            verified = pool.submit(verify_export, staged, repeats=1, processes=_verifiers(staged))
             check(servable, verified.result)
         verified.result()
         return _numbered(staged)
+
+
+def _verifiers(folder: Path) -> int:
+    """Most of verifying is the optimizing of each signature's graph, which takes one core."""
+    size = sum(file.stat().st_size for file in folder.rglob("*"))
+    return 2 if size < _SMALL_ENOUGH_TO_LOAD_TWICE else 1
 
 
 def _plain_json(about: Mapping[str, Any] | None) -> dict[str, Any]:

@@ -29,7 +29,7 @@ from keras_transformer.serving.runtime.saved_graph import (
     refuse_unsafe_ops,
     without,
 )
-from keras_transformer.serving.runtime.session import ONE_GRAPPLER_PASS, Session, SessionError
+from keras_transformer.serving.runtime.session import ONLY_INLINING, Session, SessionError
 from keras_transformer.status import Status
 from keras_transformer.text.recordings import Recording, as_files, recording_list
 
@@ -56,7 +56,7 @@ class ExportedModel:
     Args:
         path: A version's folder, or the folder of versions, for the newest.
         signatures: Those to load, by default all. One loads in a third of the time.
-        quick_start: Optimizes the graph once, where the server does so twice. The first answer
+        quick_start: Leaves out most of the server's work on optimizing the graph. The first answer
             comes seconds sooner.
 
     Attributes:
@@ -82,7 +82,7 @@ class ExportedModel:
         self.signatures = {name: sorted(own.inputs) for name, own in self._signatures.items()}
         try:
             with without(held.keys() - self._signatures.keys(), self.path) as folder:
-                self._session = Session(folder, ONE_GRAPPLER_PASS if quick_start else b"")
+                self._session = Session(folder, ONLY_INLINING if quick_start else b"")
         except SessionError as error:
             refuse_without_int8(self.path, str(error))
             raise damaged(self.path, cause(error)) from error

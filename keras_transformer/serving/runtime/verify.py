@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -54,7 +55,7 @@ class Verification:
     distance: dict[str, float] = dataclasses.field(default_factory=dict)
 
 
-def verify_export(path: str | Path, repeats: int = 5) -> Verification:
+def verify_export(path: str | Path, repeats: int = 5, *, processes: int = 1) -> Verification:
     """Runs an export's warm-up through the server's C++ loader, in a process of its own.
 
     That process runs on the CPU. It has no Python of TensorFlow's or ours, and only the ops that
@@ -66,20 +67,25 @@ def verify_export(path: str | Path, repeats: int = 5) -> Verification:
     Args:
         path: A version's folder, or the folder of versions, for the newest.
         repeats: How often each request is run again, to time it.
+        processes: How many share the signatures out. Each loads the whole export, and together
+            they finish sooner but disturb each other's timings.
 
     Raises:
         ExportError: The server would fail on it, or in int8 it is too far from its model.
     """
-    check_positive(repeats=repeats)
+    check_positive(repeats=repeats, processes=processes)
     folder, card = open_export(path)
     signatures, ops = read_signatures(folder), sorted(reachable_ops(folder))
     requests = _requests(folder, signatures)
     _check_batching(folder)
     runs = [(signatures[n].feeds(x), list(signatures[n].outputs.values())) for n, x in requests]
-    result = _run_elsewhere(folder, ops, runs * (1 + repeats))
+    shares = [runs[at::processes] * (1 + repeats) for at in range(min(processes, len(runs)))]
+    with ThreadPoolExecutor(processes) as pool:
+        results = list(pool.map(lambda share: _run_elsewhere(folder, ops, share), shares))
     first, later, outputs = dict[str, float](), dict[str, float](), dict[str, Outputs]()
     for at, request in enumerate(requests):
-        (arrays, seconds), *again = result["runs"][at :: len(requests)]
+        place, done = at // processes, results[at % processes]["runs"]
+        (arrays, seconds), *again = done[place :: len(done) // (1 + repeats)]
         name = request.signature
         answer = dict(zip(signatures[name].outputs, arrays, strict=True))
         _check_outputs(request, answer)
@@ -87,7 +93,7 @@ def verify_export(path: str | Path, repeats: int = 5) -> Verification:
         first.setdefault(name, seconds)
         later.setdefault(name, statistics.median(seconds for _, seconds in again))
     how_far = distance(folder, card, outputs[DEFAULT]) if card.get("quantization") else {}
-    return Verification(folder, ops, result["load_seconds"], first, later, outputs, how_far)
+    return Verification(folder, ops, results[0]["load_seconds"], first, later, outputs, how_far)
 
 
 def _requests(folder: Path, signatures: dict[str, Signature]) -> list[WarmUp]:
