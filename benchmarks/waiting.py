@@ -23,7 +23,7 @@ import os, sys, keras, keras_transformer as kt
 tokenizer = kt.Tokenizer(open(sys.argv[1], "rb").read())
 model = kt.build_transformer("tiny", tokenizer)
 model.compile(kt.Recipe().optimizer())
-leave = keras.callbacks.LambdaCallback(on_train_batch_end=lambda *_: os._exit(0))
+leave = keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: os._exit(0))
 model.fit(kt.make_dataset([("A dog runs.", "Ein Hund rennt.")] * 64, tokenizer), callbacks=[leave])
 """
 
