@@ -68,13 +68,13 @@ class Trainer:
         ]
 
     def first_step(self) -> float:
-        return self._step(*self._batches[0])
+        return self.step(*self._batches[0])
 
     def train(self, passes: int) -> float:
-        losses = [self._step(*batch) for batch in self._batches * passes]
+        losses = [self.step(*batch) for batch in self._batches * passes]
         return sum(losses) / len(losses)
 
-    def _step(self, source: torch.Tensor, target: torch.Tensor, labels: torch.Tensor) -> float:
+    def step(self, source: torch.Tensor, target: torch.Tensor, labels: torch.Tensor) -> float:
         loss = self._loss(self._model(source, target).flatten(0, 1), labels.flatten())
         loss.backward()
         self._adam.step()
