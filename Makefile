@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -q -n 2 --dist loadfile
-PORTABLE := tests/layers tests/decoding tests/model tests/text/test_batching.py \
+PORTABLE := tests/layers tests/decoding tests/model tests/data/test_batching.py \
 	tests/fitting/test_loss.py tests/fitting/test_outputs.py tests/fitting/test_lost_masks.py \
 	tests/fitting/test_jax_steps.py
 CORE := tests/layers/test_contract.py tests/layers/test_attention.py tests/decoding/test_step.py \

@@ -9,7 +9,7 @@ import numpy as np
 import sacrebleu
 
 import keras_transformer as kt
-from keras_transformer.text.tokenizers.base import frame_sources
+from keras_transformer.tokenizers.base import frame_sources
 
 SHOWN = 10
 

@@ -14,7 +14,7 @@ from typing import Any
 import sacrebleu
 
 import keras_transformer as kt
-from keras_transformer.text.alignment import Lexicon
+from keras_transformer.translation.alignment import Lexicon
 
 JOINED, CASES = 6, 300
 Pair = tuple[str, str]

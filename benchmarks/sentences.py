@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pysbd
 
-from keras_transformer.text.sentences import marked
-from keras_transformer.text.strings import MARK, Strings, as_strings
+from keras_transformer.requests.strings import MARK, Strings, as_strings
+from keras_transformer.translation.sentences import marked
 
 JOINED = 6
 

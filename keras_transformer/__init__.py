@@ -4,7 +4,9 @@ The names below are the public surface. Importing them also registers the layers
 """
 
 from keras_transformer._version import __version__ as __version__
-from keras_transformer.decoding.options import DecodingOptions
+from keras_transformer.data.corpus.pairs import Corpus, read_pairs
+from keras_transformer.data.corpus.plain_text import PlainText, read_text
+from keras_transformer.data.dataset import make_dataset
 from keras_transformer.decoding.runner import Scores
 from keras_transformer.decoding.search.task import Hypotheses
 from keras_transformer.errors import (
@@ -46,21 +48,19 @@ from keras_transformer.model.seq2seq import Seq2Seq
 from keras_transformer.model.speech import make_speech_dataset, read_wav
 from keras_transformer.pretrained.importing import import_pretrained
 from keras_transformer.pretrained.logit_bias import LogitBias
+from keras_transformer.requests.options import DecodingOptions
 from keras_transformer.serving.ctranslate2.export import export_ctranslate2
 from keras_transformer.serving.export import export
 from keras_transformer.serving.litert.export_litert import export_litert
 from keras_transformer.serving.runtime.exported import ExportedModel
 from keras_transformer.serving.runtime.verify import Verification, verify_export
 from keras_transformer.status import Status, Translation
-from keras_transformer.text.corpus.pairs import Corpus, read_pairs
-from keras_transformer.text.corpus.plain_text import PlainText, read_text
-from keras_transformer.text.dataset import make_dataset
-from keras_transformer.text.tokenizers.base import BaseTokenizer
-from keras_transformer.text.tokenizers.byte_pairs import BytePairTokenizer
-from keras_transformer.text.tokenizers.keras_nlp import KerasNLPTokenizer
-from keras_transformer.text.tokenizers.marian import MarianTokenizer
-from keras_transformer.text.tokenizers.sentencepiece import Tokenizer
-from keras_transformer.text.tokenizers.vectorizer import VectorizerTokenizer
+from keras_transformer.tokenizers.base import BaseTokenizer
+from keras_transformer.tokenizers.byte_pairs import BytePairTokenizer
+from keras_transformer.tokenizers.keras_nlp import KerasNLPTokenizer
+from keras_transformer.tokenizers.marian import MarianTokenizer
+from keras_transformer.tokenizers.sentencepiece import Tokenizer
+from keras_transformer.tokenizers.vectorizer import VectorizerTokenizer
 from keras_transformer.training.config_file import read_config
 from keras_transformer.training.recipe import Recipe
 from keras_transformer.training.run import train

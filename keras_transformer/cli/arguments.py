@@ -8,17 +8,17 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from keras_transformer.cli.startup import library
-from keras_transformer.errors import InputError
-from keras_transformer.text.corpus.columns import parse_columns
-from keras_transformer.text.corpus.forms import READERS
-from keras_transformer.text.corpus.pairs import (
+from keras_transformer.data.corpus.columns import parse_columns
+from keras_transformer.data.corpus.forms import READERS
+from keras_transformer.data.corpus.pairs import (
     Corpus,
     column_names,
     descriptions,
     open_corpus,
     read_pairs,
 )
-from keras_transformer.text.corpus.reader import Choices
+from keras_transformer.data.corpus.reader import Choices
+from keras_transformer.errors import InputError
 
 _DECODING: dict[str, tuple[type, str, str]] = {
     "beam_size": (int, "N", "hypotheses kept alive, up to 256; 1 is greedy (default: 4)"),

@@ -17,11 +17,11 @@ from keras_transformer.cli.arguments import (
 )
 from keras_transformer.cli.plain_text import add_text, texts
 from keras_transformer.cli.translators import open_model, open_replies
+from keras_transformer.data.corpus.pairs import descriptions
+from keras_transformer.data.corpus.plain_text import PlainText
 from keras_transformer.errors import InputError
 from keras_transformer.paths import local_path
-from keras_transformer.text import quality
-from keras_transformer.text.corpus.pairs import descriptions
-from keras_transformer.text.corpus.plain_text import PlainText
+from keras_transformer.translation import quality
 
 _METRICS = {"bleu": "BLEU", "chrf": "chrF"}
 _ROW = 256  # The default of `train`.

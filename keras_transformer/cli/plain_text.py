@@ -3,8 +3,8 @@
 import argparse
 
 from keras_transformer.cli.arguments import given
+from keras_transformer.data.corpus.plain_text import PlainText, read_text
 from keras_transformer.errors import InputError
-from keras_transformer.text.corpus.plain_text import PlainText, read_text
 
 _OF_PAIRS = ("files", "dev_files", "weights", "columns", "header", "quoting", "file_format")
 

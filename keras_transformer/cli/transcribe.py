@@ -8,8 +8,8 @@ from pathlib import Path
 from keras_transformer.cli.arguments import add_model, add_speech
 from keras_transformer.cli.translators import open_answers
 from keras_transformer.errors import InputError
+from keras_transformer.speech.recordings import MOST_BYTES, Recording
 from keras_transformer.status import REMARKS, Reply, Status
-from keras_transformer.text.recordings import MOST_BYTES, Recording
 
 _AT_ONCE = 2  # Each keeps a core busy, and more would only hold their lines back.
 _OWN_REMARKS: dict[int, str] = {

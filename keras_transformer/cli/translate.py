@@ -15,13 +15,14 @@ from typing import BinaryIO
 
 from keras_transformer.cli.arguments import add_encoding, add_model
 from keras_transformer.cli.translators import open_replies
+from keras_transformer.data.corpus import po, xliff
+from keras_transformer.data.corpus.forms import form_of, open_side
+from keras_transformer.data.corpus.lines import LONGEST_LINE, CutLine, nfc, read_lines
+from keras_transformer.data.corpus.reader import COMPRESSED, File
 from keras_transformer.errors import InputError
 from keras_transformer.paths import replacing
 from keras_transformer.status import Translation
-from keras_transformer.text.corpus import filling, po, xliff
-from keras_transformer.text.corpus.forms import form_of, open_side
-from keras_transformer.text.corpus.lines import LONGEST_LINE, CutLine, nfc, read_lines
-from keras_transformer.text.corpus.reader import COMPRESSED, File
+from keras_transformer.translation import filling
 
 _MOST_LINES = 1024
 _CHARACTERS_IN_A_PLACE = 4096

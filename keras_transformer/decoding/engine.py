@@ -15,11 +15,8 @@ from keras_transformer.backend import kernels, loops
 from keras_transformer.backend.cross_entropy import cross_entropy
 from keras_transformer.backend.packed import weights_in_use
 from keras_transformer.backend.tensors import HAS_DYNAMIC_GRAPHS, Tensor, library_of
-from keras_transformer.decoding.instruction import with_language
-from keras_transformer.decoding.options import LONGEST, TEXT_STEPS, DecodingOptions, spelled_out
 from keras_transformer.decoding.replay.inputs import extents
 from keras_transformer.decoding.replay.replay import Replay
-from keras_transformer.decoding.rows import Ids
 from keras_transformer.decoding.search.beam import beam_search
 from keras_transformer.decoding.search.loop import Outcome, counted, run_to_the_end
 from keras_transformer.decoding.search.opening import read_openings
@@ -27,7 +24,10 @@ from keras_transformer.decoding.search.sampling import follow_paths
 from keras_transformer.decoding.search.stops import StopFinder
 from keras_transformer.decoding.search.task import Search, State, Step, Task
 from keras_transformer.layers.protocol import Decoding
-from keras_transformer.text.tokenizers.spelling import Spellings, spellings_of
+from keras_transformer.requests.options import LONGEST, TEXT_STEPS, DecodingOptions, spelled_out
+from keras_transformer.requests.rows import Ids
+from keras_transformer.speech.instruction import with_language
+from keras_transformer.tokenizers.spelling import Spellings, spellings_of
 
 LENGTH_ALLOWANCE = 10  # What a default length cap adds.
 PROMPT_ALLOWANCE = 64  # A prompt's length says nothing about its continuation's.

@@ -18,9 +18,9 @@ from keras_transformer.decoding.engine import (
     graph_options,
     width_of,
 )
-from keras_transformer.decoding.options import DecodingOptions
 from keras_transformer.decoding.search.loop import Outcome
 from keras_transformer.decoding.search.task import Hypotheses
+from keras_transformer.requests.options import DecodingOptions
 
 # A dynamic graph cuts its batch up itself, and with more pieces its cores wait less for each other.
 _PIECES_PER_BATCH = 16 if HAS_DYNAMIC_GRAPHS else 1

@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from keras import ops, tree
 
-from keras_transformer.decoding.options import DecodingOptions
 from keras_transformer.errors import DataWarning, InputError
 from keras_transformer.inspection.maps import AttentionMaps, Word, merge_pieces, single_pieces
 from keras_transformer.inspection.recording import record_weights
 from keras_transformer.layers.embedding import check_ids
 from keras_transformer.model.seq2seq import Seq2Seq
+from keras_transformer.requests.options import DecodingOptions
 from keras_transformer.status import REMARKS, Status
-from keras_transformer.text.tokenizers.base import BaseTokenizer, frame_prefixes
+from keras_transformer.tokenizers.base import BaseTokenizer, frame_prefixes
 
 
 class _Side(NamedTuple):

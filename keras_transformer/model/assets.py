@@ -7,16 +7,16 @@ import keras
 from keras import ops
 
 from keras_transformer.backend.tensors import Shape, Tensor
-from keras_transformer.decoding.instruction import Instruction
-from keras_transformer.decoding.options import DecodingOptions
 from keras_transformer.decoding.replay.graph import producer
 from keras_transformer.decoding.replay.inputs import first_embedding, table_size
 from keras_transformer.decoding.replay.replay import Replay
 from keras_transformer.errors import InputError
 from keras_transformer.layers.base import register
 from keras_transformer.layers.embedding import TokenEmbedding
-from keras_transformer.text.tokenizers.base import BaseTokenizer
-from keras_transformer.text.tokenizers.wrapping import as_tokenizers
+from keras_transformer.requests.options import DecodingOptions
+from keras_transformer.speech.instruction import Instruction
+from keras_transformer.tokenizers.base import BaseTokenizer
+from keras_transformer.tokenizers.wrapping import as_tokenizers
 
 _DEFAULT_IDS = {"pad_id": 0, "start_id": 2, "end_id": 3}
 _TOKENIZERS = ("tokenizer", "source_tokenizer")

@@ -11,7 +11,7 @@ from keras_transformer.backend.tensors import Shape, Tensor
 from keras_transformer.errors import InputError
 from keras_transformer.layers.base import register
 from keras_transformer.model.seq2seq import Seq2Seq
-from keras_transformer.text.tokenizers.base import BaseTokenizer
+from keras_transformer.tokenizers.base import BaseTokenizer
 
 _MOST_MEMBERS = 32
 _TRIAL_TEXTS = ["A dog's ﬁrst  run…", "Zwölf, 12 €? 你好"]  # They show how a text is cleaned.

@@ -14,8 +14,8 @@ from keras_transformer.layers.feed_forward import resolve_activation
 from keras_transformer.layers.positions import AlibiBias, PositionBias, RelativePositionBias
 from keras_transformer.layers.residual import NORMALIZATIONS, make_normalization
 from keras_transformer.model.seq2seq import Seq2Seq
-from keras_transformer.text.tokenizers.base import BaseTokenizer
-from keras_transformer.text.tokenizers.wrapping import as_tokenizers
+from keras_transformer.tokenizers.base import BaseTokenizer
+from keras_transformer.tokenizers.wrapping import as_tokenizers
 
 # Each makes a stack's bias from the number of heads, and whether that stack looks both ways.
 BIASES: dict[str, Callable[..., PositionBias]] = {

@@ -8,7 +8,6 @@ import keras
 from keras import ops, tree
 
 from keras_transformer.backend.tensors import nested_layers
-from keras_transformer.decoding.options import DecodingOptions
 from keras_transformer.decoding.replay.graph import Call, Graph, calls_behind, producer
 from keras_transformer.decoding.replay.probe import is_known
 from keras_transformer.decoding.replay.replay import Replay, SpecialIds
@@ -23,8 +22,9 @@ from keras_transformer.model.round_trip import check_configs, warn_of_losses
 from keras_transformer.model.subclassed import graph_of, warn_of_own_steps
 from keras_transformer.model.translator import Translation, Translator
 from keras_transformer.model.wiring import Choice, Wiring
-from keras_transformer.text.recordings import Recording, recording_list
-from keras_transformer.text.tokenizers.base import BaseTokenizer
+from keras_transformer.requests.options import DecodingOptions
+from keras_transformer.speech.recordings import Recording, recording_list
+from keras_transformer.tokenizers.base import BaseTokenizer
 
 _ROLES = ("source", "target")
 

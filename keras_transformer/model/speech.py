@@ -7,18 +7,24 @@ from typing import Any
 
 import numpy as np
 
-from keras_transformer.decoding.audio.header import read_header
-from keras_transformer.decoding.audio.samples import Audio, read_samples
+from keras_transformer.data.batching import Batch
+from keras_transformer.data.dataset import EpochDataset
 from keras_transformer.decoding.replay.inputs import pad_rows
-from keras_transformer.decoding.rows import Ledger
 from keras_transformer.errors import DataWarning, InputError, check_positive
 from keras_transformer.model.seq2seq import Seq2Seq
+from keras_transformer.requests.rows import Ledger
+from keras_transformer.requests.strings import Strings
+from keras_transformer.speech.recordings import (
+    MOST_BYTES,
+    RATES,
+    Recording,
+    as_files,
+    recording_list,
+)
+from keras_transformer.speech.wav.header import read_header
+from keras_transformer.speech.wav.samples import Audio, read_samples
 from keras_transformer.status import REMARKS, Status
-from keras_transformer.text.batching import Batch
-from keras_transformer.text.dataset import EpochDataset
-from keras_transformer.text.recordings import MOST_BYTES, RATES, Recording, as_files, recording_list
-from keras_transformer.text.strings import Strings
-from keras_transformer.text.tokenizers.base import stripped, text_list
+from keras_transformer.tokenizers.base import stripped, text_list
 
 
 def read_wav(recording: Recording, sample_rate: int = 16_000) -> np.ndarray:

@@ -9,26 +9,26 @@ import numpy as np
 from keras import ops, tree
 
 from keras_transformer.backend.tensors import HAS_GRAPH_RANDOMNESS, fresh_seeds, is_traced
-from keras_transformer.decoding.audio.samples import Audio
 from keras_transformer.decoding.engine import Engine, Job, task_rows
-from keras_transformer.decoding.limits import Limits
-from keras_transformer.decoding.options import LONGEST, TEXT_STEPS, DecodingOptions, spelled_out
-from keras_transformer.decoding.reading import Text
 from keras_transformer.decoding.replay.inputs import named, pad_rows
 from keras_transformer.decoding.replay.replay import Replay
-from keras_transformer.decoding.request import Pipeline, Request
-from keras_transformer.decoding.rows import Ids
 from keras_transformer.decoding.runner import Runner, Scores
 from keras_transformer.decoding.search.task import Hypotheses
-from keras_transformer.decoding.streaming import Stream
 from keras_transformer.errors import DataWarning, InputError
 from keras_transformer.layers.embedding import check_ids
 from keras_transformer.layers.log_mel import LogMel
 from keras_transformer.model.assets import TextAssets
+from keras_transformer.requests.limits import Limits
+from keras_transformer.requests.options import LONGEST, TEXT_STEPS, DecodingOptions, spelled_out
+from keras_transformer.requests.reading import Text
+from keras_transformer.requests.request import Pipeline, Request
+from keras_transformer.requests.rows import Ids
+from keras_transformer.requests.streaming import Stream
+from keras_transformer.requests.strings import Strings, as_strings
+from keras_transformer.speech.recordings import are_recordings, as_files
+from keras_transformer.speech.wav.samples import Audio
 from keras_transformer.status import REMARKS, Reply, Status, Translation
-from keras_transformer.text.recordings import are_recordings, as_files
-from keras_transformer.text.strings import Strings, as_strings
-from keras_transformer.text.tokenizers.base import BaseTokenizer
+from keras_transformer.tokenizers.base import BaseTokenizer
 
 _REQUEST_ROWS, _REQUEST_TOKENS = 512, 2**24  # Texts are padded together, and so are their outputs.
 _AT_THE_CAP = "not finished at the length cap (raise `max_length`)"

@@ -4,7 +4,7 @@ from typing import Any
 
 from keras_transformer.errors import InputError
 from keras_transformer.pretrained.checkpoint import Checkpoint
-from keras_transformer.text.tokenizers.byte_pairs import BytePairTokenizer
+from keras_transformer.tokenizers.byte_pairs import BytePairTokenizer
 
 
 def read_byte_pairs(checkpoint: Checkpoint, **arguments: Any) -> BytePairTokenizer:

@@ -12,7 +12,7 @@ from keras_transformer.pretrained.checkpoint import Checkpoint, Settings
 from keras_transformer.pretrained.generation import Generation
 from keras_transformer.pretrained.name_table import NameTable, TokenTables
 from keras_transformer.pretrained.vocabularies import Tokenizers
-from keras_transformer.text.tokenizers.tokenizer_json import BytePairs
+from keras_transformer.tokenizers.tokenizer_json import BytePairs
 
 # From a tensor's name within a block to our block's attribute.
 _BLOCK = {

@@ -7,10 +7,10 @@ from typing import Any
 from keras_transformer.errors import InputError
 from keras_transformer.pretrained.checkpoint import Checkpoint, Settings
 from keras_transformer.pretrained.generation import Generation
-from keras_transformer.text.tokenizers.base import BaseTokenizer
-from keras_transformer.text.tokenizers.keras_nlp import KerasNLPTokenizer, import_keras_nlp
-from keras_transformer.text.tokenizers.marian import MarianTokenizer
-from keras_transformer.text.tokenizers.sentencepiece import Tokenizer
+from keras_transformer.tokenizers.base import BaseTokenizer
+from keras_transformer.tokenizers.keras_nlp import KerasNLPTokenizer, import_keras_nlp
+from keras_transformer.tokenizers.marian import MarianTokenizer
+from keras_transformer.tokenizers.sentencepiece import Tokenizer
 
 Tokenizers = dict[str, BaseTokenizer]  # By the names of `Seq2Seq`'s arguments.
 

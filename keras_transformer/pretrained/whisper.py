@@ -9,8 +9,6 @@ import keras
 import numpy as np
 
 from keras_transformer.backend.tensors import Tensor
-from keras_transformer.decoding.instruction import DETECT, Instruction
-from keras_transformer.decoding.options import DecodingOptions
 from keras_transformer.errors import InputError
 from keras_transformer.layers.blocks import DecoderBlock, EncoderBlock
 from keras_transformer.layers.embedding import TokenEmbedding
@@ -24,6 +22,8 @@ from keras_transformer.pretrained.byte_pairs import read_byte_pairs
 from keras_transformer.pretrained.checkpoint import Checkpoint, Settings
 from keras_transformer.pretrained.generation import Generation
 from keras_transformer.pretrained.name_table import NameTable
+from keras_transformer.requests.options import DecodingOptions
+from keras_transformer.speech.instruction import DETECT, Instruction
 
 ARCHITECTURES = ("WhisperForConditionalGeneration", "WhisperModel")
 

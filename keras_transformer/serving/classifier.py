@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any
 import keras
 import numpy as np
 
-from keras_transformer.decoding.limits import MERGED_ROWS
-from keras_transformer.decoding.options import LONGEST
 from keras_transformer.errors import ExportError, InputError, check_choice, check_positive
+from keras_transformer.requests.limits import MERGED_ROWS
+from keras_transformer.requests.options import LONGEST
+from keras_transformer.requests.strings import as_strings
 from keras_transformer.serving.files import DEFAULT
 from keras_transformer.serving.plan import layer_counts
 from keras_transformer.serving.publish import Int8, Servable, publish
@@ -18,9 +19,8 @@ from keras_transformer.serving.quantization import stored_weights
 from keras_transformer.serving.runtime.verify import Verification
 from keras_transformer.serving.warm_up import WarmUp
 from keras_transformer.status import Status
-from keras_transformer.text.strings import as_strings
-from keras_transformer.text.tokenizers.base import BaseTokenizer
-from keras_transformer.text.tokenizers.framing import Framing
+from keras_transformer.tokenizers.base import BaseTokenizer
+from keras_transformer.tokenizers.framing import Framing
 
 if TYPE_CHECKING:
     from keras_transformer.serving.graph.classifier.signature import Classifier

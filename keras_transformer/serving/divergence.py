@@ -9,11 +9,11 @@ from keras import ops, tree
 
 from keras_transformer.backend import loops
 from keras_transformer.backend.tensors import Tensor
-from keras_transformer.decoding.options import DecodingOptions
 from keras_transformer.decoding.replay.inputs import pad_rows
 from keras_transformer.errors import ExportError
 from keras_transformer.model.seq2seq import Seq2Seq
 from keras_transformer.model.speech import read_wav
+from keras_transformer.requests.options import DecodingOptions
 from keras_transformer.status import Status
 
 Arrays = dict[str, np.ndarray]

@@ -9,10 +9,11 @@ import keras
 import numpy as np
 
 from keras_transformer.backend.tensors import require_tensorflow
-from keras_transformer.decoding.limits import MERGED_ROWS, WORK_BUDGET
 from keras_transformer.errors import ExportError, InputError, cause
 from keras_transformer.model.blueprint import write_blueprint
 from keras_transformer.model.seq2seq import Seq2Seq
+from keras_transformer.requests.limits import MERGED_ROWS, WORK_BUDGET
+from keras_transformer.requests.strings import as_strings
 from keras_transformer.serving.classifier import export_classifier
 from keras_transformer.serving.divergence import divergence
 from keras_transformer.serving.files import DEFAULT
@@ -21,9 +22,8 @@ from keras_transformer.serving.publish import Int8, Servable, publish
 from keras_transformer.serving.quantization import check_quantization, stored_weights
 from keras_transformer.serving.runtime.verify import Verification
 from keras_transformer.serving.warm_up import WarmUp
+from keras_transformer.speech.recordings import hum
 from keras_transformer.status import Status
-from keras_transformer.text.recordings import hum
-from keras_transformer.text.strings import as_strings
 
 _TEXTS = ("A dog runs.", "Zwölf Boxkämpfer, 12 €", "¿Qué?  你好", "")
 _SHORT = 8  # Tokens to write in a warm-up, where a signature lets the request say.

@@ -8,13 +8,13 @@ from typing import Any
 
 import keras
 
-from keras_transformer.decoding.limits import Limits
-from keras_transformer.decoding.options import DecodingOptions, spelled_out
 from keras_transformer.errors import InputError
 from keras_transformer.model.assets import TextAssets
 from keras_transformer.model.seq2seq import Seq2Seq
+from keras_transformer.requests.limits import Limits
+from keras_transformer.requests.options import DecodingOptions, spelled_out
 from keras_transformer.serving.files import DEFAULT, SIGNATURES
-from keras_transformer.text.recordings import MOST_BYTES
+from keras_transformer.speech.recordings import MOST_BYTES
 
 _NO_SAMPLING = {"temperature": None, "top_k": None, "top_p": None}
 # A model trained with label smoothing spreads a tenth of its probability over the whole vocabulary.

@@ -20,7 +20,6 @@ from keras_transformer.fitting.callbacks import averaged_weights
 from keras_transformer.model.saving import load_model
 from keras_transformer.model.seq2seq import Seq2Seq
 from keras_transformer.paths import MODEL_FILE, replacing
-from keras_transformer.text.quality import corpus_scores
 from keras_transformer.training.checkpoints import (
     Checkpoints,
     is_whole_archive,
@@ -31,6 +30,7 @@ from keras_transformer.training.preparation import copy_of
 from keras_transformer.training.progress import Budget, Progress, Row, logged_as_over, score_in
 from keras_transformer.training.recipe import Recipe
 from keras_transformer.training.reports import read_log
+from keras_transformer.translation.quality import corpus_scores
 
 ADAPTER_FILE = "adapter.npz"
 _PENALTIES = (0.6, 1.0, 1.4, 1.8)

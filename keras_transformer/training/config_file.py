@@ -10,9 +10,9 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+from keras_transformer.data.corpus.lines import read_lines
 from keras_transformer.errors import InputError
 from keras_transformer.model.presets import TransformerConfig
-from keras_transformer.text.corpus.lines import read_lines
 from keras_transformer.training.recipe import Recipe
 from keras_transformer.training.run_folder import completed
 

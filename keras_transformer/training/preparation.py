@@ -11,16 +11,16 @@ from typing import Any
 import keras
 
 from keras_transformer.backend.tensors import nested_layers
+from keras_transformer.data.batching import Batches
+from keras_transformer.data.corpus.flaws import Flaws
+from keras_transformer.data.corpus.pairs import Corpus, as_pairs, column_names
+from keras_transformer.data.token_store import TokenStore
 from keras_transformer.errors import InputError
 from keras_transformer.model.seq2seq import Seq2Seq
 from keras_transformer.paths import replacing
-from keras_transformer.text.batching import Batches
-from keras_transformer.text.corpus.flaws import Flaws
-from keras_transformer.text.corpus.pairs import Corpus, as_pairs, column_names
-from keras_transformer.text.token_store import TokenStore
-from keras_transformer.text.tokenizers.sentencepiece import Tokenizer
-from keras_transformer.text.varied import VariedBatches
+from keras_transformer.tokenizers.sentencepiece import Tokenizer
 from keras_transformer.training.recipe import Recipe
+from keras_transformer.translation.varied import VariedBatches
 
 Pairs = Iterable[tuple[str, str]]
 

@@ -10,7 +10,7 @@ import keras
 from keras_transformer.errors import InputError, check_choice, check_positive, check_rates
 from keras_transformer.fitting.loss import RDrop, SequenceLoss
 from keras_transformer.fitting.schedule import WarmupSchedule
-from keras_transformer.text.tokenizers.sentencepiece import KINDS
+from keras_transformer.tokenizers.sentencepiece import KINDS
 
 BUDGETS = ("epochs", "steps", "minutes")
 CHOICES, AUTO = ("augment", "split_sentences"), "auto"  # Those may be left to the run.

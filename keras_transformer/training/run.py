@@ -13,6 +13,11 @@ from typing import Any
 
 import keras
 
+from keras_transformer.data.batching import Batches
+from keras_transformer.data.corpus.pairs import column_names, descriptions, following
+from keras_transformer.data.corpus.plain_text import PlainText
+from keras_transformer.data.dataset import by_epoch, from_position
+from keras_transformer.data.packing import TextBatches
 from keras_transformer.errors import InputError, TrainingError
 from keras_transformer.fitting.callbacks import KeepRawWeights
 from keras_transformer.fitting.cluster import Cluster
@@ -24,12 +29,7 @@ from keras_transformer.model.presets import (
 from keras_transformer.model.saving import load_model
 from keras_transformer.model.seq2seq import Seq2Seq
 from keras_transformer.paths import MODEL_FILE, local_path
-from keras_transformer.text.batching import Batches
-from keras_transformer.text.corpus.pairs import column_names, descriptions, following
-from keras_transformer.text.corpus.plain_text import PlainText
-from keras_transformer.text.dataset import by_epoch, from_position
-from keras_transformer.text.packing import TextBatches
-from keras_transformer.text.tokenizers.sentencepiece import Tokenizer
+from keras_transformer.tokenizers.sentencepiece import Tokenizer
 from keras_transformer.training import (
     best_model,
     checkpoints,

@@ -10,18 +10,18 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from keras_transformer.data.corpus.forms import open_side
+from keras_transformer.data.corpus.lines import nfc
+from keras_transformer.data.corpus.reader import File
 from keras_transformer.errors import InputError
 from keras_transformer.model.ensemble import Ensemble
 from keras_transformer.model.saving import load_model
 from keras_transformer.model.seq2seq import Seq2Seq
 from keras_transformer.paths import replacing
 from keras_transformer.status import Status
-from keras_transformer.text.corpus.forms import open_side
-from keras_transformer.text.corpus.lines import nfc
-from keras_transformer.text.corpus.reader import File
-from keras_transformer.text.tokenizers.base import text_list
-from keras_transformer.text.varied import Spool
+from keras_transformer.tokenizers.base import text_list
 from keras_transformer.training.preparation import Pairs, held_to_its_text, weights_record
+from keras_transformer.translation.varied import Spool
 
 Model = Seq2Seq | str | Path
 Lines = Iterable[str] | str | Path

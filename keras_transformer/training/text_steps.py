@@ -3,13 +3,13 @@
 import random
 from collections.abc import Callable, Iterable
 
-from keras_transformer.decoding.options import DecodingOptions
-from keras_transformer.text import spans
-from keras_transformer.text.augmentation import Pair
-from keras_transformer.text.case import Case
-from keras_transformer.text.sentences import marked
-from keras_transformer.text.strings import MARK, Strings, as_strings, compiled
+from keras_transformer.requests.options import DecodingOptions
+from keras_transformer.requests.strings import MARK, Strings, as_strings, compiled
 from keras_transformer.training.recipe import AUTO, CHOICES, Recipe
+from keras_transformer.translation import spans
+from keras_transformer.translation.augmentation import Pair
+from keras_transformer.translation.case import Case
+from keras_transformer.translation.sentences import marked
 
 _SAMPLE = 2000
 _LONGEST = 2000  # Characters of a side that are looked at.

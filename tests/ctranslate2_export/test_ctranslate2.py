@@ -9,7 +9,7 @@ import pytest
 import sentencepiece
 
 import keras_transformer as kt
-from keras_transformer.text.tokenizers.base import frame_sources
+from keras_transformer.tokenizers.base import frame_sources
 from tests import support
 from tests.pretrained import checkpoints
 from tests.support import END, VOCAB, WIDTH

@@ -8,9 +8,9 @@ from keras import ops, tree
 
 import keras_transformer as kt
 from keras_transformer.decoding.engine import search, task_rows, width_of
-from keras_transformer.decoding.instruction import Instruction
-from keras_transformer.decoding.rows import Ids
 from keras_transformer.decoding.search.task import Task
+from keras_transformer.requests.rows import Ids
+from keras_transformer.speech.instruction import Instruction
 from tests.reference import log_softmax
 from tests.support import END, PAD, START
 

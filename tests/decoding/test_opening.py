@@ -9,7 +9,7 @@ import keras_transformer as kt
 from keras_transformer.decoding.engine import Job, task_rows
 from keras_transformer.decoding.replay.inputs import pad_rows
 from keras_transformer.decoding.replay.step import CachedStep
-from keras_transformer.decoding.rows import Ids
+from keras_transformer.requests.rows import Ids
 from tests import reference
 from tests.decoding import graphs
 from tests.decoding.graphs import around, model_of

@@ -11,10 +11,10 @@ from keras import ops
 import keras_transformer as kt
 from keras_transformer.backend.tensors import INDEX
 from keras_transformer.decoding.search.stops import StopFinder
-from keras_transformer.decoding.writing import with_stops_kept, written
-from keras_transformer.text.strings import Strings
-from keras_transformer.text.tokenizers.spelling import Spellings, spellings_of
-from keras_transformer.text.tokenizers.wrapping import as_tokenizers
+from keras_transformer.requests.strings import Strings
+from keras_transformer.requests.writing import with_stops_kept, written
+from keras_transformer.tokenizers.spelling import Spellings, spellings_of
+from keras_transformer.tokenizers.wrapping import as_tokenizers
 from tests.decoding import chain
 
 TEXTS = ["a ab aab.\nba é b.\n\n ab"] * 20

@@ -14,7 +14,7 @@ from tests.pretrained.checkpoints import write_json
 
 pytest.importorskip("tokenizers")
 
-from tests.text import byte_pairs
+from tests.tokenizers import byte_pairs
 
 VOCAB, WIDTH, HIDDEN = 402, 16, 24
 CONFIG = {

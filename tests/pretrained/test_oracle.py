@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import keras_transformer as kt
-from keras_transformer.text.tokenizers.base import frame_sources, frame_targets
+from keras_transformer.tokenizers.base import frame_sources, frame_targets
 from tests.pretrained import checkpoints
 from tests.pretrained.checkpoints import ENGLISH, GERMAN
 

@@ -5,8 +5,8 @@ import numpy as np
 from keras import layers, ops
 
 import keras_transformer as kt
-from keras_transformer.text.strings import as_strings
-from keras_transformer.text.tokenizers.framing import Framing
+from keras_transformer.requests.strings import as_strings
+from keras_transformer.tokenizers.framing import Framing
 from tests import support
 
 LABELS = ["low", "middle", "hög"]

@@ -114,7 +114,7 @@ def test_an_export_that_answers_differently_is_not_published(tmp_path, monkeypat
     def only_in_the_graph(scores, ledger):
         return scores if isinstance(scores, np.ndarray) else scores - 1
 
-    monkeypatch.setattr("keras_transformer.decoding.request._finite", only_in_the_graph)
+    monkeypatch.setattr("keras_transformer.requests.request._finite", only_in_the_graph)
     with pytest.raises(kt.ExportError, match="Nothing was published"):
         kt.export(graphs.language_model(), tmp_path, signatures=[], beam_size=1, max_length=2)
     assert not list(tmp_path.iterdir())

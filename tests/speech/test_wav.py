@@ -10,10 +10,10 @@ import pytest
 
 import keras_transformer as kt
 from keras_transformer import Status
-from keras_transformer.decoding.audio.samples import Audio, read_samples
-from keras_transformer.decoding.rows import Ledger
-from keras_transformer.text.recordings import MOST_BYTES
-from keras_transformer.text.strings import Strings
+from keras_transformer.requests.rows import Ledger
+from keras_transformer.requests.strings import Strings
+from keras_transformer.speech.recordings import MOST_BYTES
+from keras_transformer.speech.wav.samples import Audio, read_samples
 from tests.speech.recordings import FLOAT, changed, chunk, tone, wav
 
 RATE = MOST = 16_000

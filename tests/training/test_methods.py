@@ -11,9 +11,9 @@ import keras_transformer as kt
 from keras_transformer.cli.main import main
 from keras_transformer.fitting.loss import RDrop
 from keras_transformer.model.translator import Translator
-from keras_transformer.text.quality import corpus_scores
 from keras_transformer.training import best_model, synthetic, text_steps
 from keras_transformer.training.progress import Budget
+from keras_transformer.translation.quality import corpus_scores
 from tests import support
 from tests.support import NUMBERS, assert_same_weights, padded_ids, teacher_forcing
 from tests.training import runs

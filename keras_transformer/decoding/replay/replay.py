@@ -12,7 +12,6 @@ from keras import ops, tree
 
 from keras_transformer.backend import loops
 from keras_transformer.backend.tensors import Tensor, concrete_values
-from keras_transformer.decoding.instruction import Instruction
 from keras_transformer.decoding.replay.graph import Graph
 from keras_transformer.decoding.replay.inputs import (
     Arrays,
@@ -33,6 +32,7 @@ from keras_transformer.decoding.replay.step import CachedStep, UncachedStep, can
 from keras_transformer.errors import DecodingWarning
 from keras_transformer.layers.embedding import PositionalEmbedding, TokenEmbedding, check_ids
 from keras_transformer.layers.protocol import Decoding
+from keras_transformer.speech.instruction import Instruction
 
 
 class SpecialIds(NamedTuple):

@@ -12,7 +12,7 @@ from keras import ops
 
 from keras_transformer.backend import kernels
 from keras_transformer.backend.tensors import INDEX, Tensor
-from keras_transformer.text.tokenizers.spelling import Spellings
+from keras_transformer.tokenizers.spelling import Spellings
 
 _BLANK, _FOUND, _NOTHING = range(3)  # No text yet; a whole stop string; no part of one.
 

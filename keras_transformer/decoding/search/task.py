@@ -8,8 +8,8 @@ from keras import ops, tree
 
 from keras_transformer.backend import kernels, loops
 from keras_transformer.backend.tensors import INDEX, Tensor
-from keras_transformer.decoding.options import DecodingOptions
 from keras_transformer.decoding.search.stops import StopFinder
+from keras_transformer.requests.options import DecodingOptions
 
 # The score of what cannot be. It is finite, so that no arithmetic on it gives NaN.
 IMPOSSIBLE = -1e9

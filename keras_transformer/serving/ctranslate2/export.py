@@ -10,10 +10,10 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_transformer.decoding.options import spelled_out
 from keras_transformer.errors import check_choice, import_extra
 from keras_transformer.model.seq2seq import Seq2Seq
 from keras_transformer.paths import local_path
+from keras_transformer.requests.options import spelled_out
 from keras_transformer.serving import other_engines
 from keras_transformer.serving.ctranslate2.layout import Layout, Stack, check_options, read_layout
 

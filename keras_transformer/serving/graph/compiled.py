@@ -9,10 +9,10 @@ import tensorflow as tf
 
 from keras_transformer.backend import kernels, loops
 from keras_transformer.decoding.engine import Engine, Job, task_rows
-from keras_transformer.decoding.options import DecodingOptions
 from keras_transformer.decoding.replay.inputs import extents
 from keras_transformer.decoding.replay.replay import Replay
 from keras_transformer.decoding.search.loop import Outcome
+from keras_transformer.requests.options import DecodingOptions
 
 _LENGTHS = (16, 32, 64)
 

@@ -9,18 +9,18 @@ import tensorflow as tf
 from keras import ops
 
 from keras_transformer.backend.tensors import Tensor, fresh_seeds, library_of
-from keras_transformer.decoding.audio.samples import Audio
 from keras_transformer.decoding.engine import Engine, Job, graph_options
-from keras_transformer.decoding.options import DecodingOptions
-from keras_transformer.decoding.reading import Arrays, Text
-from keras_transformer.decoding.request import Pipeline, Request
-from keras_transformer.decoding.rows import Ids
 from keras_transformer.decoding.search.loop import Outcome
 from keras_transformer.model.translator import Translator, row_seeds
+from keras_transformer.requests.options import DecodingOptions
+from keras_transformer.requests.reading import Arrays, Text
+from keras_transformer.requests.request import Pipeline, Request
+from keras_transformer.requests.rows import Ids
 from keras_transformer.serving.files import DEFAULT
 from keras_transformer.serving.graph.compiled import compiled_search
 from keras_transformer.serving.graph.strings import GraphStrings
 from keras_transformer.serving.plan import Plan
+from keras_transformer.speech.wav.samples import Audio
 
 _TEXT, _IDS = tf.TensorSpec([None], tf.string), tf.TensorSpec([None, None], tf.int32)
 _WHOLE, _REAL = tf.TensorSpec([None], tf.int32), tf.TensorSpec([None], tf.float32)

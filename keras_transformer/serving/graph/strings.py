@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from keras_transformer.text.strings import MARK, Strings
-from keras_transformer.text.tokenizers.base import BaseTokenizer
+from keras_transformer.requests.strings import MARK, Strings
+from keras_transformer.tokenizers.base import BaseTokenizer
 
 
 class GraphStrings(Strings):

@@ -12,12 +12,12 @@ import numpy as np
 
 from keras_transformer.backend.tensors import nested_layers, require_tensorflow
 from keras_transformer.decoding.engine import LENGTH_ALLOWANCE
-from keras_transformer.decoding.options import GREEDY, DecodingOptions
 from keras_transformer.decoding.replay.inputs import Arrays, SourceInputs
 from keras_transformer.decoding.replay.replay import Replay
 from keras_transformer.errors import ExportError, InputError, cause, check_choice, import_extra
 from keras_transformer.model.seq2seq import Seq2Seq
 from keras_transformer.paths import local_path
+from keras_transformer.requests.options import GREEDY, DecodingOptions
 from keras_transformer.serving import other_engines
 
 MODEL = "model.tflite"

@@ -30,8 +30,8 @@ from keras_transformer.serving.runtime.saved_graph import (
     without,
 )
 from keras_transformer.serving.runtime.session import ONLY_INLINING, Session, SessionError
+from keras_transformer.speech.recordings import Recording, as_files, recording_list
 from keras_transformer.status import Status
-from keras_transformer.text.recordings import Recording, as_files, recording_list
 
 _BATCH_SIZE, _RECORDINGS = 256, 8
 _ONE_PASS = ("classifier", "tagger", "encoder")  # A card's `kind`, if the model writes no text.

@@ -8,7 +8,7 @@ from keras import tree
 
 from keras_transformer.backend.tensors import nested_layers
 from keras_transformer.errors import InputError
-from keras_transformer.text.tokenizers.framing import Framing
+from keras_transformer.tokenizers.framing import Framing
 
 Outputs = dict[str, Any]
 

@@ -11,8 +11,8 @@ from keras_transformer.backend import kernels
 from keras_transformer.backend.packed import weights_in_use
 from keras_transformer.backend.tf.loops import in_pieces
 from keras_transformer.decoding.engine import at_once
-from keras_transformer.decoding.rows import Ids
 from keras_transformer.errors import DecodingWarning
+from keras_transformer.requests.rows import Ids
 from keras_transformer.serving.graph.classifier.calling import Caller, Outputs
 from keras_transformer.serving.graph.classifier.trial import Trial
 

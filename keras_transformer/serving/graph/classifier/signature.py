@@ -8,10 +8,10 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from keras_transformer.decoding.limits import MERGED_ROWS, Limits, work
-from keras_transformer.decoding.reading import Text, TextReader
-from keras_transformer.decoding.rows import Ids, Ledger
 from keras_transformer.errors import InputError
+from keras_transformer.requests.limits import MERGED_ROWS, Limits, work
+from keras_transformer.requests.reading import Text, TextReader
+from keras_transformer.requests.rows import Ids, Ledger
 from keras_transformer.serving.graph.classifier.calling import Caller, Outputs
 from keras_transformer.serving.graph.classifier.forward import Forward, blanked
 from keras_transformer.serving.graph.classifier.head import Head
@@ -19,7 +19,7 @@ from keras_transformer.serving.graph.classifier.trial import Trial
 from keras_transformer.serving.graph.classifier.words import WordFinder, Words
 from keras_transformer.serving.graph.strings import GraphStrings
 from keras_transformer.status import Status
-from keras_transformer.text.tokenizers.framing import Framing
+from keras_transformer.tokenizers.framing import Framing
 
 _MOST_NUMBERS = 2**26  # In one request's answer. Even a row that is refused is answered in full.
 

@@ -14,7 +14,7 @@ import tensorflow as tf
 from keras_transformer.backend.loops import check_shapes
 from keras_transformer.errors import InputError, cause
 from keras_transformer.serving.graph.classifier.calling import Caller, Outputs
-from keras_transformer.text.tokenizers.framing import Framing
+from keras_transformer.tokenizers.framing import Framing
 
 _USUAL_LIMIT = 512
 _FEW_ROWS, _MANY_ROWS = 3, 8

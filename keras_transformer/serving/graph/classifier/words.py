@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from keras_transformer.decoding.rows import Ids
-from keras_transformer.text.tokenizers.base import BaseTokenizer
+from keras_transformer.requests.rows import Ids
+from keras_transformer.tokenizers.base import BaseTokenizer
 
 _ANCHOR = "a"  # Stands for the text before a word, since a text's start is read in its own way.
 _BLANKS = " \t\n\r"

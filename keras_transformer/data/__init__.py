@@ -1,0 +1,1 @@
+"""From files to pairs to batches."""

@@ -1,0 +1,1 @@
+"""What only speech needs: WAV files, as a step on a request's way."""

@@ -1,0 +1,73 @@
+"""The tokens with which Whisper's decoder is told what to do, and its choice of a language."""
+
+import dataclasses
+
+import numpy as np
+from keras import ops
+
+from keras_transformer.backend.tensors import Tensor
+from keras_transformer.errors import InputError
+from keras_transformer.requests.options import DecodingOptions
+
+DETECT = "auto"  # As a `language`, it undoes the model's own.
+
+
+@dataclasses.dataclass(frozen=True)
+class Instruction:
+    """Ids between the start token and the output: a language's, a task's, and then the `rest`.
+
+    They are forced as a prompt is, and so are neither scored, counted nor returned. Most models
+    have none, and a Whisper that knows only English has only the `rest`.
+
+    Attributes:
+        languages, tasks: The id for each value of those options.
+        blank_ids: Like the end token, these are banned until the output has its `min_length`.
+    """
+
+    languages: dict[str, int] = dataclasses.field(default_factory=dict)
+    tasks: dict[str, int] = dataclasses.field(default_factory=dict)
+    rest: tuple[int, ...] = ()
+    blank_ids: tuple[int, ...] = ()
+
+    def __len__(self) -> int:
+        return len(self.rest) + (2 if self.languages else 0)
+
+    def ids(self, options: DecodingOptions) -> tuple[int, ...]:
+        """A language that is to be detected has the first language's id for now."""
+        self.check(options)
+        if not self.languages:
+            return tuple(self.rest)
+        language = self.languages.get(options.language or DETECT, min(self.languages.values()))
+        return (language, self.tasks[options.task or "transcribe"], *self.rest)
+
+    def detects(self, options: DecodingOptions) -> bool:
+        return bool(self.languages) and options.language in (None, DETECT)
+
+    def check(self, options: DecodingOptions) -> None:
+        known = {"language": [DETECT, *sorted(self.languages or ["en"])]}
+        known["task"] = list(self.tasks or ["transcribe"])
+        for name, values in known.items():
+            if (value := getattr(options, name)) is None:
+                continue
+            if not self:
+                raise InputError(f"`{name}` is only for a Whisper model. Received: {value!r}")
+            if value not in values:
+                listed = ", ".join(values)
+                raise InputError(f"This model's `{name}` is one of {listed}. Received: {value!r}")
+
+    def choices(self, options: DecodingOptions, zeros: Tensor) -> dict[str, Tensor]:
+        """What a job's rows gain if each is to detect its language: the ids to choose among."""
+        if not self.detects(options):
+            return {}
+        return {"languages": zeros[:, None] + np.array(list(self.languages.values()), "int32")}
+
+    def for_scoring(self, options: DecodingOptions, zeros: Tensor) -> dict[str, Tensor]:
+        """What the rows of a job of labels gain."""
+        ids = np.array(self.ids(options), "int32")
+        return {"instruction": zeros[:, None] + ids, **self.choices(options, zeros)} if self else {}
+
+
+def with_language(ids: Tensor, first_logits: Tensor, languages: Tensor) -> Tensor:
+    """`[batch, time]` ids that begin with each row's likeliest language."""
+    best = ops.argmax(ops.take_along_axis(first_logits, languages, axis=1), axis=1, keepdims=True)
+    return ops.concatenate([ops.take_along_axis(languages, best, axis=1), ids[:, 1:]], axis=1)

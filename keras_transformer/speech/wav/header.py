@@ -1,0 +1,122 @@
+"""Finds the samples in WAV files, and how they are encoded.
+
+A WAV file is a list of chunks, each a name of 4 bytes, a size of 4, and that many bytes. "fmt "
+describes the samples, and "data" holds them. No bytes, however wrong, raise an error here.
+"""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from keras_transformer.backend import loops
+from keras_transformer.backend.tensors import Tensor, library_of
+from keras_transformer.requests.strings import Strings
+from keras_transformer.speech.recordings import MOST_BYTES, MOST_CHANNELS, RATES
+from keras_transformer.speech.wav.encodings import ENCODINGS
+
+_MOST_CHUNKS = 64  # Before the data.
+_EXTENSIBLE = 0xFFFE  # The real format's number then comes later in the chunk.
+_UNKNOWN = 0x3FFF_0000  # A program that writes to a pipe states a size of this much or more.
+
+
+class Header(NamedTuple):
+    """Each is `[batch]`. Where a file is not `readable`, the others mean nothing."""
+
+    readable: Tensor
+    incomplete: Tensor  # The file ends before its samples do.
+    too_large: Tensor  # They go on past `MOST_BYTES`.
+    start: Tensor  # Where they begin.
+    count: Tensor  # How many each channel has.
+    stride: Tensor  # The bytes of one from every channel.
+    encoding: Tensor  # A place in `ENCODINGS`.
+    channels: Tensor
+    rate: Tensor
+
+
+def read_header(files: Tensor, strings: Strings) -> Header:
+    xp, whole = library_of(files), strings.sizes(files)
+    wav = _Files(files, strings, xp.minimum(whole, MOST_BYTES), xp)
+    format_at, data_at = wav.format_and_data()
+    first = xp.zeros_like(whole)
+    kind = wav.bytes(first, 4)
+    readable = ((kind == b"RIFF") | (kind == b"RF64")) & (wav.bytes(first + 8, 4) == b"WAVE")
+    readable &= (wav.chunk_size(format_at) >= 16) & (format_at > 0) & (data_at + 8 <= wav.sizes)
+    readable &= wav.bytes(data_at, 4) == b"data"
+
+    fields = wav.words(format_at + 8, 13)
+    tag = xp.where(fields[:, 0] == _EXTENSIBLE, fields[:, 12], fields[:, 0])
+    channels, rate, stride = fields[:, 1], wav.number(format_at + 12), fields[:, 6]
+    width = (fields[:, 7] + 7) // 8
+    tags, widths = np.array([(known.tag, known.width) for known in ENCODINGS], "int32").T
+    matches = (tag[:, None] == tags) & (width[:, None] == widths)
+    readable &= xp.any(matches, axis=1) & (stride == channels * width)
+    readable &= (channels > 0) & (channels <= MOST_CHANNELS)
+    readable &= (rate >= RATES[0]) & (rate <= RATES[1])
+
+    start, stated = data_at + 8, wav.chunk_size(data_at)
+    there = wav.sizes - start
+    # A program that could not go back to mend the header may also have stated too little.
+    is_true = (stated <= there) & wav.holds_no_samples(start + stated + stated % 2)
+    too_large = ~is_true & (whole > MOST_BYTES)
+    incomplete = (stated > there) & (stated < _UNKNOWN) & ~too_large
+    count = xp.where(is_true, stated, there) // xp.maximum(stride, 1)
+    encoding = xp.array(xp.argmax(xp.array(matches, "int32"), axis=1), "int32")
+    return Header(readable, incomplete, too_large, start, count, stride, encoding, channels, rate)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Files:
+    """Reads each file at a place of its own. Past a file's end there are no bytes, or zeros."""
+
+    files: Tensor
+    strings: Strings
+    sizes: Tensor
+    xp: Any
+
+    def bytes(self, at: Tensor, count: int) -> Tensor:
+        counts = self.xp.zeros_like(at) + count
+        return self.strings.slice(self.files, self.xp.minimum(at, self.sizes), counts)
+
+    def words(self, at: Tensor, count: int) -> Tensor:
+        """`[batch, count]` numbers of two bytes."""
+        return self.xp.array(self.strings.words(self.bytes(at, 2 * count), count), "int32")
+
+    def number(self, at: Tensor) -> Tensor:
+        """Of four bytes. It stops short of 2**30, so that sums of them fit int32."""
+        words = self.words(at, 2)
+        return words[:, 0] + self.xp.minimum(words[:, 1], _UNKNOWN >> 16) * 2**16
+
+    def chunk_size(self, at: Tensor) -> Tensor:
+        return self.number(at + 4)
+
+    def format_and_data(self) -> tuple[Tensor, Tensor]:
+        """Where the "fmt " chunk begins, or 0; and where the search for "data" ended."""
+        xp = self.xp
+
+        def searching(at: Tensor) -> Tensor:
+            return (at + 8 <= self.sizes) & (self.bytes(at, 4) != b"data")
+
+        def skip_chunk(state: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+            format_at, at, skipped = state
+            size = self.chunk_size(at)
+            after = xp.minimum(at + 8 + size + size % 2, self.sizes)
+            format_at = xp.where(self.bytes(at, 4) == b"fmt ", at, format_at)
+            return format_at, xp.where(searching(at), after, at), skipped + 1
+
+        def goes_on(state: tuple[Tensor, ...]) -> Tensor:
+            return xp.any(searching(state[1])) & (state[2] < _MOST_CHUNKS)
+
+        zeros = xp.zeros_like(self.sizes)
+        found = loops.while_loop(goes_on, skip_chunk, (zeros, zeros + 12, xp.zeros([], "int32")))
+        return found[0], found[1]
+
+    def holds_no_samples(self, at: Tensor) -> Tensor:
+        """Whether the file ends here, or goes on with another chunk or a music player's tags."""
+        name, tag = self.words(at, 2), self.bytes(at, 3)
+        letters = self.xp.concatenate([name % 256, name // 256], axis=1)
+        is_named = self.xp.all((letters >= ord(" ")) & (letters <= ord("~")), axis=1)
+        left = self.sizes - at - 8
+        is_chunk = is_named & (self.chunk_size(at) <= left)
+        is_known = (self.bytes(at, 4) == b"LIST") | (tag == b"ID3") | (tag == b"TAG")
+        return (left < 0) | is_chunk | is_known

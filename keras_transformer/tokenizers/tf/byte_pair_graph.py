@@ -1,0 +1,104 @@
+"""Byte-level BPE as core TensorFlow ops that keep no state."""
+
+import re
+from functools import partial
+from typing import Any
+
+import tensorflow as tf
+
+from keras_transformer.tokenizers.tf.calling import TEXTS, keep
+from keras_transformer.tokenizers.tf.merging import Merges, merged
+from keras_transformer.tokenizers.tokenizer_json import BytePairs
+
+LONGEST_WORD = 1024  # In bytes. A longer one is merged in parts.
+
+_CUT = b"\xff"  # No UTF-8 holds this byte, and no pattern matches across it.
+_NO_RANK = 2**31 - 1
+_IDS = tf.RaggedTensorSpec([None, None], tf.int32, ragged_rank=1)
+
+
+class BytePairGraph(tf.Module):
+    def __init__(self, pairs: BytePairs, keeps_spaces: bool) -> None:
+        super().__init__()
+        self._pairs, self._keeps_spaces = pairs, keeps_spaces
+        keys = [self._key(left, right) for left, right, _ in pairs.merges]
+        self._ranks = _table({key: rank for rank, key in enumerate(keys)}, -1, _NO_RANK)
+        self._joined = _table(
+            {key: x[2] for key, x in zip(keys, pairs.merges, strict=True)}, -1, -1
+        )
+        self._whole = _table(pairs.whole_words, _CUT, -1)
+        # Traced once, so that an export's signatures share the ops and their constants.
+        self._encode = tf.function(self._ids, autograph=False).get_concrete_function(TEXTS)
+        self._decode = tf.function(self._texts, autograph=False).get_concrete_function(_IDS)
+
+    def encode(self, texts: tf.Tensor) -> tf.RaggedTensor:
+        return self._encode(texts)
+
+    def decode(self, ids: tf.RaggedTensor) -> tf.Tensor:
+        return self._decode(ids)
+
+    def _ids(self, texts: tf.Tensor) -> tf.RaggedTensor:
+        texts = tf.strings.unicode_transcode(texts, "UTF-8", "UTF-8")
+        if not self._keeps_spaces:
+            texts = tf.where(texts == "", texts, " " + texts)
+        words = self._words(texts)
+        distinct, kinds = tf.unique(words.values)
+        return _flattened(words, tf.gather(self._word_ids(distinct), kinds))
+
+    def _words(self, texts: tf.Tensor) -> tf.RaggedTensor:
+        """Added tokens are cut out first, and then the text between them is split."""
+        longest_first = sorted(self._pairs.added, key=len, reverse=True)
+        added = "|".join(re.sub(r"([!-/:-@\[-`{-~])", r"\\\1", word) for word in longest_first)
+        parts = tf.strings.split(_cut_around(texts, added) if added else texts, _CUT)
+        marked = parts.values
+        for pattern, cut_before in self._pairs.splitting:
+            if cut_before:
+                marked = tf.strings.regex_replace(marked, cut_before, _CUT + rb"\0")
+            marked = _cut_around(marked, pattern)
+        if added:
+            marked = tf.where(
+                tf.strings.regex_full_match(parts.values, added), parts.values, marked
+            )
+        return _flattened(parts, tf.strings.split(marked, _CUT))
+
+    def _word_ids(self, words: tf.Tensor) -> tf.RaggedTensor:
+        whole = self._whole.lookup(words)
+        spelled = tf.where(whole < 0, words, "")
+        data = tf.cast(tf.io.decode_raw(tf.strings.reduce_join(spelled), tf.uint8), tf.int32)
+        lengths = tf.cast(tf.strings.length(spelled), tf.int64)
+        letters = tf.gather(tf.constant(self._pairs.byte_ids), data)
+        letters = tf.RaggedTensor.from_row_lengths(letters, lengths, validate=False)
+        rank, join = (partial(self._look_up, table) for table in (self._ranks, self._joined))
+        rules = Merges(rank, join, _NO_RANK, LONGEST_WORD)
+        ids = tf.concat([whole[:, None], merged(rules, keep(letters, letters.values >= 0))], axis=1)
+        return keep(ids, ids.values >= 0)
+
+    def _key(self, left: Any, right: Any) -> Any:
+        return left * len(self._pairs.spellings) + right
+
+    def _look_up(self, table: Any, left: tf.Tensor, right: tf.Tensor) -> tf.Tensor:
+        return table.lookup(self._key(tf.cast(left, tf.int64), tf.cast(right, tf.int64)))
+
+    def _texts(self, ids: tf.RaggedTensor) -> tf.Tensor:
+        pieces = tf.gather(tf.constant(self._pairs.shown), ids.values)
+        texts = tf.strings.unsorted_segment_join(pieces, ids.value_rowids(), ids.nrows())
+        # A model can stop in the middle of a character's bytes.
+        texts = tf.ensure_shape(tf.strings.unicode_transcode(texts, "UTF-8", "UTF-8"), [None])
+        return texts if self._keeps_spaces else tf.strings.strip(texts)
+
+
+def _table(entries: dict[Any, int], unused_key: int | bytes, default: int) -> Any:
+    entries = {unused_key: default, **entries}  # A table cannot be empty.
+    keys = tf.constant(list(entries), tf.string if isinstance(unused_key, bytes) else tf.int64)
+    initializer = tf.lookup.KeyValueTensorInitializer(keys, tf.constant(list(entries.values())))
+    return tf.lookup.StaticHashTable(initializer, default)
+
+
+def _cut_around(texts: tf.Tensor, pattern: str) -> tf.Tensor:
+    return tf.strings.regex_replace(texts, pattern, _CUT + rb"\0" + _CUT)
+
+
+def _flattened(outer: tf.RaggedTensor, inner: tf.RaggedTensor) -> tf.RaggedTensor:
+    """`inner` has a row for each value of `outer`. Gives their values by the rows of `outer`."""
+    splits = tf.gather(inner.row_splits, outer.row_splits)
+    return tf.RaggedTensor.from_row_splits(inner.values, splits, validate=False)

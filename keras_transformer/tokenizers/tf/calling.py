@@ -1,0 +1,66 @@
+"""Runs any tokenizer's graph, from Python or inside `tf.data`, and edits rows of ids for it."""
+
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from keras_transformer.errors import InputError
+from keras_transformer.tokenizers.base import BaseTokenizer
+
+TEXTS = tf.TensorSpec([None], tf.string)
+_TEXTS_PER_CALL = 1024
+
+# Kept apart from the tokenizers, where Keras would track, copy and save them.
+_GRAPHS: weakref.WeakKeyDictionary[BaseTokenizer, Any] = weakref.WeakKeyDictionary()
+
+
+def graph_of(tokenizer: BaseTokenizer) -> Any:
+    """One for each tokenizer, whose tables outlive the function that is being traced."""
+    if tokenizer not in _GRAPHS:
+        with tf.init_scope():
+            _GRAPHS[tokenizer] = tokenizer.to_graph()
+    return _GRAPHS[tokenizer]
+
+
+def encode_list(tokenizer: BaseTokenizer, texts: list[str]) -> list[list[int]]:
+    graph = graph_of(tokenizer)
+    chunks = (texts[at : at + _TEXTS_PER_CALL] for at in range(0, len(texts), _TEXTS_PER_CALL))
+    return [row for chunk in chunks for row in graph.encode(tf.constant(chunk)).to_list()]
+
+
+@tf.autograph.experimental.do_not_convert
+def padded_ids(tokenizer: BaseTokenizer, texts: tf.Tensor) -> tf.Tensor:
+    """The shape of `texts`, with one more axis for the ids."""
+    if (
+        texts.dtype != tf.string
+        or isinstance(texts, tf.RaggedTensor)
+        or texts.shape.rank not in (0, 1)
+    ):
+        raise InputError(
+            "A tokenizer takes one string, or a batch of shape [batch]. "
+            f"Received: {texts.dtype.name} of shape {texts.shape}"
+        )
+    ids = graph_of(tokenizer).encode(tf.reshape(texts, [-1]))
+    return ids.to_tensor(tokenizer.pad_id) if texts.shape.rank else ids.values
+
+
+def keep(ids: tf.RaggedTensor, wanted: tf.Tensor) -> tf.RaggedTensor:
+    """`wanted` has one entry for each id of all the rows."""
+    return tf.ragged.boolean_mask(ids, ids.with_values(wanted))
+
+
+def without_end(ids: tf.RaggedTensor, run: Sequence[int], last: bool = False) -> tf.RaggedTensor:
+    """Takes `run` off each row that begins with it; with `last`, off each that ends with it."""
+    if not run:
+        return ids
+    rows, lengths = ids.value_rowids(), ids.row_lengths()
+    places = tf.ragged.range(lengths).values  # Of each id, counted from where the run would begin.
+    if last:
+        places -= tf.gather(lengths, rows) - len(run)
+    inside = (places >= 0) & (places < len(run))
+    expected = tf.gather(tf.constant(list(run), ids.dtype), tf.where(inside, places, 0))
+    matches = tf.cast(inside & (ids.values == expected), tf.int32)
+    is_whole = tf.math.unsorted_segment_sum(matches, rows, ids.nrows()) == len(run)
+    return keep(ids, ~(inside & tf.gather(is_whole, rows)))

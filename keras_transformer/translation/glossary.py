@@ -1,0 +1,132 @@
+"""Terms that must be translated in one way: checked once, and found in a batch of sentences."""
+
+import collections
+import functools
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from keras_transformer.backend.tensors import Tensor, library_of
+from keras_transformer.data.corpus.lines import nfc
+from keras_transformer.errors import InputError
+from keras_transformer.requests.strings import MARK, Strings, compiled, running_total, sums_by
+from keras_transformer.translation import spans
+
+Terms = tuple[tuple[str, str], ...]
+
+MOST_TERMS, _MOST_CHARACTERS, _MOST_ATOMS = 50_000, 200, 24
+_BLANKS = "[ \t\u00a0\u202f\u3000]+"
+_ATOM = f"{spans.WORD}|{_BLANKS}|(?s:.)"  # What a term is made of, beside spans.
+
+
+class _Checked(tuple):
+    """Options are copied often, and need not check their terms each time."""
+
+
+def as_terms(given: Any) -> Terms:
+    """From a dict or from pairs. A blank pair is skipped, and one that repeats another too."""
+    if isinstance(given, _Checked):
+        return given
+    pairs = given.items() if isinstance(given, Mapping) else () if given is None else given
+    if isinstance(pairs, str | bytes) or not isinstance(pairs, Iterable):
+        raise InputError(
+            f"`glossary` must be a dict, or pairs as from `read_pairs`. Received: {given!r:.60}"
+        )
+    terms: dict[str, str] = {}
+    for source, target in filter(any, map(_tidy, pairs)):
+        if not (source and target):
+            raise InputError(f"The glossary's term {source or target!r} has nothing beside it.")
+        if terms.setdefault(source, target) != target:
+            raise InputError(
+                f"The glossary gives {source!r} as {terms[source]!r} and as {target!r}. Keep one."
+            )
+        if len(terms) > MOST_TERMS:
+            raise InputError(f"A glossary may have {MOST_TERMS:,} terms.")
+    return _Checked(terms.items()) if terms else ()
+
+
+def _tidy(pair: Any) -> tuple[str, str]:
+    is_pair = isinstance(pair, list | tuple) and len(pair) == 2
+    if not (is_pair and all(isinstance(side, str) for side in pair)):
+        raise InputError(f"A glossary holds pairs of strings. Received: {pair!r:.60}")
+    source, target = (" ".join(nfc(side).split()) for side in pair)
+    if (
+        max(len(source), len(target)) > _MOST_CHARACTERS
+        or len(_atoms(source, spans.span_pattern(()))) > _MOST_ATOMS
+    ):
+        raise InputError(
+            f"The glossary's {source!r:.60} is too long for a term, which may have "
+            f"{_MOST_ATOMS // 2} words and {_MOST_CHARACTERS} characters."
+        )
+    if compiled(r"[\p{Cc}\p{Cs}]").search(source + target):
+        raise InputError(f"The glossary's {source!r} or {target!r} holds a control character.")
+    return source, target
+
+
+def atom_pattern(span: str) -> str:
+    """Matches all of a text, bit by bit: a `span` in the first group, or else in the second."""
+    return f"({span})|({_ATOM})"
+
+
+def _atoms(term: str, span: str) -> list[str]:
+    return [span or other for span, other in compiled(atom_pattern(span)).findall(term)]
+
+
+class Found(NamedTuple):
+    """For each atom of a batch."""
+
+    term: Tensor  # The number of the term that begins here, or -1.
+    within: Tensor  # Whether it is a later part of a term.
+
+
+def find(terms: Terms, span: str, atoms: Tensor, strings: Strings) -> Found:
+    """Of two that overlap, the earlier term wins, and then the longer. `MARK` parts sentences."""
+    xp = library_of(atoms)
+    atoms = strings.replace(strings.replace(atoms, f"^{_BLANKS}$", " "), "’", "'")
+    term, length = xp.zeros_like(strings.sizes(atoms)) - 1, xp.zeros_like(strings.sizes(atoms))
+    for tables, following in zip(_tables(terms, span), (strings.lower(atoms), atoms), strict=True):
+        so_far = following
+        for size, (beginnings, numbers) in enumerate(tables, 1):
+            entry = strings.look_up(so_far, beginnings)
+            whole = xp.take(np.array([-1, *numbers], "int32"), entry + 1, axis=0)
+            better = (whole >= 0) & (length <= size)
+            term, length = xp.where(better, whole, term), xp.where(better, size, length)
+            following = strings.shifted(following)
+            so_far = strings.where(entry >= 0, so_far + following, MARK.encode())
+    # A term that is itself overlapped takes nothing from the next one.
+    length = xp.where(_within(xp.where(_within(length), 0, length)), 0, length)
+    length = xp.where(_within(length), 0, length)
+    return Found(xp.where(length > 0, term, -1), _within(length))
+
+
+def _within(lengths: Tensor) -> Tensor:
+    """Whether a stretch that begins earlier covers each place."""
+    xp = library_of(lengths)
+    count, begins = xp.shape(lengths)[0], xp.array(lengths > 0, "int32")
+    lasts = xp.arange(count, dtype="int32") + lengths - begins
+    return running_total(begins - sums_by(begins, lasts, count)) > 0
+
+
+_Table = tuple[tuple[str, ...], tuple[int, ...]]
+
+
+@functools.lru_cache(maxsize=4)
+def _tables(terms: Terms, span: str) -> tuple[list[_Table], list[_Table]]:
+    """For the terms in any case, and for those as written: for n = 1, 2, ... their first n atoms.
+
+    Beside each stands the number of the term that it completes, or -1. Case counts in an acronym,
+    and in a term that is also listed in another case.
+    """
+    spellings = collections.Counter(source.lower() for source, _ in terms)
+    kinds: tuple[dict[int, dict[str, int]], ...] = ({}, {})
+    for number, (source, _) in enumerate(terms):
+        is_acronym = source.isupper() and len(source) <= 4
+        as_written = is_acronym or (spellings[source.lower()] > 1 and source != source.lower())
+        atoms = _atoms(source.replace("’", "'"), span)
+        atoms = atoms if as_written else [atom.lower() for atom in atoms]
+        for size in range(1, len(atoms) + 1):
+            kinds[as_written].setdefault(size, {}).setdefault("".join(atoms[:size]), -1)
+        kinds[as_written][len(atoms)]["".join(atoms)] = number
+    loose, exact = ([(tuple(x), tuple(x.values())) for x in kind.values()] for kind in kinds)
+    return loose, exact

@@ -1,0 +1,90 @@
+"""Rows of running text: cut into a row for each sentence, and put together again afterwards."""
+
+from typing import Any
+
+from keras_transformer.backend.tensors import Tensor
+from keras_transformer.decoding.search.task import IMPOSSIBLE, is_possible
+from keras_transformer.requests.limits import MERGED_ROWS
+from keras_transformer.requests.reading import Text, TextReader
+from keras_transformer.requests.strings import MARK
+from keras_transformer.status import Status
+from keras_transformer.translation.sentences import margins, marked, unmarked
+
+_MOST_SENTENCES = 32_768  # In a row. A server takes fewer.
+_SEED_STRIDE = 0x632BE5AB  # Odd and large, so that no sentence has the seed of a row nearby.
+_REFUSALS = (Status.BAD_INPUT, Status.OVER_LIMIT, Status.NO_ANSWER)
+# Of two, the later one stands.
+_NOTES = (Status.SPAN_MISPLACED, Status.UNKNOWN_TEXT, Status.OVER_BUDGET, Status.SOURCE_CUT)
+
+
+class Passages:
+    """Reads a request's texts into the reader's ledger, and if it `splits`, finds their sentences.
+
+    Attributes:
+        sentences: Those of all rows, in order. Every row has one at least, which may be blank.
+        crowd: For each sentence, its `Ledger.crowd`. A row's sentences share that row's floor.
+        sent: For each sentence, the bytes that its client sent.
+    """
+
+    def __init__(self, text: Text, reader: TextReader, splits: bool) -> None:
+        self._reader, self._ledger, self._strings = reader, reader.ledger, reader.strings
+        ledger, strings, xp = self._ledger, self._strings, self._ledger.xp
+        most = min(reader.limits.request_rows // MERGED_ROWS, _MOST_SENTENCES)
+        clean, too_long = reader.cleaned(text, strips=not splits)
+        self._cut = cut = strings.cut(marked(clean, strings) if splits else clean, most)
+        ledger.note(too_long | cut.shortened, Status.SOURCE_CUT)
+        ledger.skip(strings.sizes(strings.strip(clean)) == 0)
+
+        blank = strings.slice(cut.pieces, 0 * cut.owners, 0 * cut.owners)
+        parts = margins(cut.pieces, strings) if splits else (blank, cut.pieces, blank)
+        self._before, self.sentences, self._after = parts
+        counts = cut.totals(xp.ones_like(cut.owners))
+        self.crowd = cut.for_each(counts) * xp.maximum(ledger.count, MERGED_ROWS)
+        self.sent = strings.sizes(strings.replace(self.sentences, "\ufffd", "?"))
+
+    def for_each(self, of_rows: Tensor) -> Tensor:
+        """A row's setting holds for each of its sentences."""
+        return None if of_rows is None else self._cut.for_each(of_rows)
+
+    def seeds(self, of_rows: Tensor) -> Tensor:
+        return self.for_each(of_rows) + self._cut.places * _SEED_STRIDE
+
+    def for_the_first(self, prefix: Text) -> Tensor:
+        """A row's prefix goes to its first sentence, and the others get a blank one."""
+        clean, too_long = self._reader.cleaned(prefix, strips=True)
+        self._ledger.refuse(too_long, Status.BAD_INPUT)
+        worded = self._strings.sizes(self.sentences) > 0
+        return self._strings.only(self.for_each(clean), worded & (self._cut.before(worded) == 0))
+
+    def joined(self, texts: Tensor, scores: Tensor, truncated: Tensor, status: Tensor) -> Any:
+        """From the parts of an `Answer` for the sentences to those of one for the rows.
+
+        A row's n-th best holds each sentence's n-th best, and its score is the sum of theirs.
+        """
+        ledger, strings, xp, cut = self._ledger, self._strings, self._ledger.xp, self._cut
+        self._hand_up(status)
+        before = strings.take(["", MARK], xp.minimum(cut.places, 1)) + self._before
+        texts = cut.joined(before[:, None] + texts + self._after[:, None])
+        texts = xp.reshape(unmarked(xp.reshape(texts, [-1]), strings), [-1, scores.shape[1]])
+        # A list that the search could not fill for one sentence ends in blanks for its row.
+        filled = ~cut.in_any(~is_possible(scores))
+        texts, scores = (
+            strings.only(texts, filled),
+            xp.where(filled, cut.totals(scores), IMPOSSIBLE),
+        )
+        texts, scores, truncated = ledger.chosen((texts, scores, cut.in_any(truncated)))
+        return (
+            ledger.spread(texts, b""),
+            ledger.spread(scores),
+            ledger.spread(truncated, False),
+            ledger.final_status(xp.zeros_like(truncated[:, 0])),
+        )
+
+    def _hand_up(self, status: Tensor) -> None:
+        """What befell any sentence befell its row, which is never answered in part unannounced."""
+        unread = (status == int(Status.EMPTY)) & (self._strings.sizes(self.sentences) > 0)
+        status = self._ledger.xp.where(unread, int(Status.UNKNOWN_TEXT), status)
+        for note in _NOTES:
+            self._ledger.note(self._cut.in_any(status == int(note)), note)
+        for refusal in _REFUSALS:
+            self._ledger.refuse(self._cut.in_any(status == int(refusal)), refusal)

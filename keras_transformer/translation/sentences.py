@@ -1,0 +1,97 @@
+"""Where a text's sentences begin, and what stands around each of them.
+
+It is all replacements of patterns, so that an export can do it too. Python's patterns backtrack, so
+none here can fail after a long run of characters that it could have begun within.
+"""
+
+from keras_transformer.backend.tensors import Tensor
+from keras_transformer.requests.strings import Strings
+
+_BREAKS = "\n\r\t\v\f\x85\u2028\u2029"
+_SPACES = f" \u3000{_BREAKS}"
+_OPENERS = "(?:[\"'“‘„«»(\\[¿¡$€£@#{%]|<[A-Za-z0-9][^<>]*>){0,3}"
+_CLOSING = "\"'”’“«»)\\]」』）"
+_CLOSERS = f"(?:[{_CLOSING}]|[ \u00a0\u202f]»|</[^<>]+>){{0,3}}"
+_BLOCKS = "(?i:p|div|ul|ol|li|table|tr|td|th|h[1-6]|title|body|html)"
+_BLOCK_START = f"<{_BLOCKS}(?: [^<>]*)?>"
+_BLOCK_END = f"(?:</{_BLOCKS}>|<(?i:br) ?/?>)"
+_FULL_WIDTH_STOPS = "。！？"
+_CERTAIN_STOPS = f"{_FULL_WIDTH_STOPS}؟۔।॥"  # Unlike ".", these have no other use.
+_NEW_WORD = r"(^|[^\p{L}\p{N}'’])"
+_BULLET = r"(?:[-*+•‣◦▪–—>#]{1,6}|\(?(?:[0-9]{1,3}|[a-z])\)) +"
+
+_ABBREVIATIONS = (
+    "mr mrs ms messrs dr prof rev hon st mt jr sr pres gov sen sens rep reps gen lt col maj capt "
+    "sgt cpl det insp supt vs etc approx inc ltd co corp bros dept ave "
+    "bzw ca evtl ggf hr fr inkl sog usw vgl "  # German
+    "sra srta dra ud uds mme mlle sig dott dhr mevr ул"  # Spanish, French, Italian, Dutch, Russian
+)
+_FIRST_WORDS = "The This That There He She It They We I You But And However If When In A"
+_BEFORE_AN_ORDINAL = "der den dem des das im vom zum zur Der Die Das Im"
+_AFTER_AN_ORDINAL = (
+    "Januar Februar März April Mai Juni Juli August September Oktober November Dezember Jahrhundert"
+)
+
+
+def _any_of(words: str) -> str:
+    return f"(?:{'|'.join(words.split())})"
+
+
+# Patterns and their replacements, in order. The first ones put a mark directly after each full
+# stop that ends nothing, which hides it from the others. The last one takes those marks away.
+_RULES = [
+    # "Dr. Lee", "J. K. Rowling" and "e.g. this", but not "So do I. Then"
+    (
+        rf"{_NEW_WORD}((?i:{_any_of(_ABBREVIATIONS)})\.|(?:[^\P{{Lu}}I]\.|\p{{Ll}}\.){{1,8}})",
+        "\\1\\2\0",
+    ),
+    (rf"{_NEW_WORD}(\p{{Lu}}?\p{{L}}{{1,3}}\.)( +\p{{N}})", "\\1\\2\0\\3"),  # "No. 5"
+    (rf"{_NEW_WORD}({_any_of(_BEFORE_AN_ORDINAL)} [0-9]{{1,3}}\.)", "\\1\\2\0"),  # "der 2. Liga"
+    (rf"([0-9]\.)( +{_any_of(_AFTER_AN_ORDINAL)})", "\\1\0\\2"),  # "3. Oktober"
+    (rf"\.\x00+( +{_any_of(_FIRST_WORDS)}[ ,'’])", ".\\1"),  # "in the U.S. The"
+    # The stops that are left begin a sentence. Before a small letter, only clear ones do.
+    (rf"([.!?…]{_CLOSERS} +)({_OPENERS}[\p{{Lu}}\p{{Lo}}\p{{N}}]|[{{%][A-Za-z{{(])", "\\1\0\\2"),
+    (r"((?:\p{Ll}{4}\.|\p{Ll}[!?]) +)(\p{Ll})", "\\1\0\\2"),
+    (rf"([{_CERTAIN_STOPS}]{_CLOSERS} *)([^{_CERTAIN_STOPS}{_CLOSING}{_SPACES}\x00])", "\\1\0\\2"),
+    (rf"([{_BREAKS}])([^{_BREAKS}])", "\\1\0\\2"),
+    (rf"({_BLOCK_END} *)([^{_SPACES}\x00])", "\\1\0\\2"),
+    (r"\.\x00+", "."),
+    *[(r"(<[A-Za-z][^<>\x00]*)\x00([^<>]*[\"'/]>)", "\\1\\2")] * 3,  # In an attribute.
+]
+# Between two translations. Chinese and Japanese put no space there, and other languages need one.
+_SEAMS = [
+    (rf"([{_FULL_WIDTH_STOPS}][」』）]?) ?\x00", "\\1"),
+    (rf"({_BLOCK_END})\x00", "\\1"),
+    (rf"([^{_SPACES}\x00])\x00", "\\1 "),
+    (r"\x00", ""),
+]
+
+
+def marked(texts: Tensor, strings: Strings) -> Tensor:
+    """With a `MARK` before each sentence but the first."""
+    return _replaced(texts, _RULES, strings)
+
+
+def unmarked(texts: Tensor, strings: Strings) -> Tensor:
+    """From translations that were joined by `MARK`."""
+    return _replaced(texts, _SEAMS, strings)
+
+
+def margins(pieces: Tensor, strings: Strings) -> tuple[Tensor, Tensor, Tensor]:
+    """Each piece's indent, bullet or `<p>`; its sentence; and its `</p>` and trailing space.
+
+    A piece without a letter, such as "2." or "* * *", is all margin.
+    """
+    indent = f"(?:[{_SPACES}\u00a0]|{_BLOCK_START})*(?:{_BULLET}){{0,3}}"
+    before = strings.replace(pieces, rf"(?s)^(\P{{L}}*$|{indent}).*", "\\1")
+    start = strings.sizes(before)
+    rest = strings.slice(pieces, start, strings.sizes(pieces) - start)
+    # The first end of a block is the last thing in its piece.
+    after = strings.replace(rest, f"(?s)^.*({_BLOCK_END})|^.*[^{_SPACES}]", "\\1")
+    return before, strings.slice(rest, 0 * start, strings.sizes(rest) - strings.sizes(after)), after
+
+
+def _replaced(texts: Tensor, rules: list[tuple[str, str]], strings: Strings) -> Tensor:
+    for pattern, by in rules:
+        texts = strings.replace(texts, pattern, by)
+    return texts

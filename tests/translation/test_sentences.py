@@ -1,0 +1,83 @@
+"""Where sentences begin, in Python and in a graph."""
+
+import random
+
+import pytest
+
+from keras_transformer.requests.strings import MARK, Strings, as_strings
+from keras_transformer.translation.sentences import margins, marked, unmarked
+
+# A bar stands before each sentence but the first.
+CASES = [
+    '<p>It <b>rains.</b> |<a title="No. Not here">Go</a>.</p>|<p>One<br>|two. |{name} left.</p>',
+    "I missed the bus. |It was raining, so Dr. Lee drove me home. |We had tea!  |Then? |Nothing.",
+    "J. K. Rowling met MR. SMITH in the U.S. Senate, e.g. at 5 p.m. on Monday.",
+    "So do I. |She lives in the U.S. |The rest do not.",
+    "It costs $1,249.50. |See No. 5 and fig. 3 at example.org/a.html. |3.5 is more.",
+    '"Go home." |"Why?" he asked. |(He stayed.) |¿Qué? |¡Sí!',
+    "hello there. |how are you? |fine, with apples etc. and approx. five pears",
+    "Am 3. Oktober spielt er in der 2. Liga, z. B. in Köln. |Er ist 25. |„Gut.“ |Ja.",
+    "« Il pleut. » |Mme. Roux part.",
+    "今天下雨。|「走吧！」|好。",
+    "هل أنت بخير؟ |نعم. |मैं घर जाता हूँ। |वह आता है।",
+    "Он ушёл. |А. С. Пушкин остался. |비가 온다. |집에 가자.",
+    "Title\r\n\r\n|  - one\n|  - two\t|cell\n",
+    "",
+]
+PARTS = [*'.!?…。؟।"“»)」 \n\t\r\u00a0\u3000\u2028-*#1Aaéß漢🙂', "Dr", "The ", "der ", "here", ". "]
+
+
+def random_texts(count):
+    rng = random.Random(0)
+    return ["".join(rng.choices(PARTS, k=rng.randint(0, 14))) for _ in range(count)]
+
+
+def steps(texts, strings):
+    marks = marked(texts, strings)
+    pieces, rows = strings.split(marks, MARK, 100)
+    return marks, unmarked(marks, strings), rows, *margins(pieces, strings)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_sentences_are_found(case):
+    (found,) = marked(as_strings([case.replace("|", "")]), Strings())
+    assert found.decode().replace(MARK, "|") == case
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [
+        ("  - ", "First, open it.", " \n"),
+        ("## > ", "A title", ""),
+        ("(12) ", "Go.", "\t"),
+        ("", "-5 degrees", ""),
+        ('<li> <p class="a">', "Go <b>now</b>.", "</p> "),
+        ("2. ", "", ""),
+        ("* * *\n", "", ""),
+    ],
+)
+def test_margins_are_set_apart(parts):
+    found = margins(as_strings(["".join(parts)]), Strings())
+    assert tuple(part[0].decode() for part in found) == parts
+
+
+def test_translations_are_spaced_as_their_script_asks():
+    joined = as_strings(["It rains.\0Go.", "下雨。 \0走吧。", "One.\n\0Two.  \0Three."])
+    expected = ["It rains. Go.", "下雨。走吧。", "One.\nTwo.  Three."]
+    assert [text.decode() for text in unmarked(joined, Strings())] == expected
+
+
+def test_no_character_is_lost_or_added():
+    texts = random_texts(3000)
+    _, _, rows, *parts = steps(as_strings(texts), Strings())
+    whole = Strings().join(sum(parts[1:], parts[0])[:, None], rows, len(texts))
+    assert [text.decode() for text in whole[:, 0]] == texts
+
+
+@pytest.mark.tensorflow
+def test_a_graph_does_the_same():
+    from keras_transformer.serving.graph.strings import GraphStrings
+
+    texts = as_strings(random_texts(3000) + [case.replace("|", "") for case in CASES])
+    for ours, graphs in zip(steps(texts, Strings()), steps(texts, GraphStrings()), strict=True):
+        assert ours.tolist() == graphs.numpy().tolist()
