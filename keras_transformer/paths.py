@@ -3,6 +3,8 @@
 import contextlib
 import os
 import re
+import shutil
+import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -41,13 +43,22 @@ def model_export(path: Path) -> Path | None:
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Gives a path to write, which takes the place of `path` once it is complete and on disk."""
-    partial = path.with_name(PARTIAL + path.name)
+    """Gives a path to write, which takes the place of `path` once it is complete and on disk.
+
+    Each writer has a path of its own, so the last to finish wins. A link stays a link, and a file
+    keeps its permissions.
+    """
+    real = path.resolve()
+    partial = real.with_name(f"{PARTIAL}{uuid.uuid4().hex}{path.suffix}")
     try:
+        if real.exists():
+            partial.touch(0o600)  # What it replaces may be private.
         yield partial
         sync(partial)
-        partial.replace(path)
-        sync(path.parent)
+        with contextlib.suppress(OSError):  # There is no such file, or its disk has no permissions.
+            shutil.copymode(real, partial)
+        partial.replace(real)
+        sync(real.parent)
     finally:
         partial.unlink(missing_ok=True)
 

@@ -5,7 +5,7 @@ import argparse
 from keras_transformer.cli.arguments import SPEECH, add_speech, given
 from keras_transformer.cli.startup import library
 from keras_transformer.errors import InputError
-from keras_transformer.paths import local_path
+from keras_transformer.paths import MODEL_FILE, local_path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,6 +21,8 @@ def run(arguments: argparse.Namespace) -> None:
     out = local_path(arguments.out)
     if out.suffix != ".keras" or out.is_dir():
         raise InputError(f"--out must name a `.keras` file. Received: {out}")
+    if out.name == MODEL_FILE and out.exists() and out.with_name("checkpoints").is_dir():
+        raise InputError(f"--out would replace the model that the run {out.parent} trained.")
     options = given(arguments, ["prefix", *SPEECH])
     model = library().import_pretrained(arguments.checkpoint, **options)
     from keras_transformer.model.saving import save_through_disk

@@ -1,26 +1,23 @@
 """Translate text, one line for each line, or fill in a PO or XLIFF file."""
 
 import argparse
-import contextlib
 import itertools
 import json
 import logging
 import queue
-import shutil
 import sys
 import threading
 from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
 from typing import BinaryIO
 
 from keras_transformer.cli.arguments import add_encoding, add_model
+from keras_transformer.cli.output import is_stream, writing
 from keras_transformer.cli.translators import open_replies
 from keras_transformer.data.corpus import po, xliff
 from keras_transformer.data.corpus.forms import form_of, open_side
 from keras_transformer.data.corpus.lines import LONGEST_LINE, CutLine, nfc, read_lines
-from keras_transformer.data.corpus.reader import COMPRESSED, File
+from keras_transformer.data.corpus.reader import File
 from keras_transformer.errors import InputError
-from keras_transformer.paths import replacing
 from keras_transformer.status import Translation
 from keras_transformer.translation import filling
 
@@ -48,19 +45,14 @@ def run(arguments: argparse.Namespace) -> None:
         None if name in (None, "-") else File.find(name, arguments.encoding)
         for name in (arguments.input, arguments.output)
     )
-    form = form_of(file) if file and not _is_stream(file.path) else "text"
+    form = form_of(file) if file and not is_stream(file.path) else "text"
     if file and form in ("po", "xliff"):
         return _fill(file, form, output, arguments)
     if form not in ("text", "sgml", "wmt"):
         raise InputError(f"{file} is a {form.upper()} file; --input takes text, PO or XLIFF.")
-    if file and output and output.path.is_file() and output.path.samefile(file.path):
-        raise InputError(f"--output would replace the text of {file}. Choose another file.")
-    with _writing(output) as stream:
+    glossary = [File.find(arguments.glossary)] if arguments.glossary else []
+    with writing(output, "text", [file, *glossary]) as stream:
         return _translate_lines(_lines(file, form, arguments.encoding), stream, arguments)
-
-
-def _is_stream(path: Path) -> bool:
-    return path.is_fifo() or path.is_char_device()
 
 
 def _lines(file: File | None, form: str, encoding: str | None) -> Iterator[str]:
@@ -73,27 +65,6 @@ def _lines(file: File | None, form: str, encoding: str | None) -> Iterator[str]:
             yield from read_lines(stream, file.name, encoding, cut=True)
     else:
         yield from (nfc(text) for _, text in open_side(file, "source")())
-
-
-@contextlib.contextmanager
-def _writing(output: File | None) -> Iterator[BinaryIO]:
-    """A file is replaced only by a whole one, through any link, and keeps its permissions."""
-    if output is None:
-        yield sys.stdout.buffer
-        return
-    if output.path.is_dir() or not output.path.parent.is_dir() or COMPRESSED.search(output.name):
-        raise InputError(
-            f"--output takes an uncompressed file in a folder that exists, not {output}."
-        )
-    if _is_stream(output.path) or output.path.parent in (Path("/dev"), Path("/dev/fd")):
-        with output.path.open("ab") as stream:
-            yield stream
-        return
-    path = output.path.resolve()
-    with replacing(path) as partial, partial.open("wb") as stream:
-        if path.exists():
-            shutil.copymode(path, partial)
-        yield stream
 
 
 def _translate_lines(given: Iterable[str], output: BinaryIO, arguments: argparse.Namespace) -> None:
@@ -139,12 +110,14 @@ def _fill(file: File, form: str, output: File | None, arguments: argparse.Namesp
         raise InputError(f"--jsonl and --n-best are for lines of text, and {file} is not that.")
     data = filling.whole(file)
     document = po.PoDocument(file, data) if form == "po" else xliff.XliffDocument(file, data)
-    if output and output.path.is_file() and _translations(output) - _translations(file):
-        raise InputError(
-            f"{output} has translations that {file} lacks, and they would be lost. To fill it in, "
-            "give it as both --input and --output."
-        )
-    with _writing(output) as stream:
+    with writing(
+        output, form, [File.find(arguments.glossary)] if arguments.glossary else []
+    ) as stream:
+        if output and output.path.is_file() and _translations(output) - _translations(file):
+            raise InputError(
+                f"{output} has translations that {file} lacks, and they would be lost. To fill it "
+                "in, give it as both --input and --output."
+            )
         filled, left = filling.fill(document, open_replies(arguments))
         if filling.whole(file) != data:
             raise InputError(f"{file} changed while it was translated. Run the command again.")

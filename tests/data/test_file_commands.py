@@ -15,6 +15,7 @@ from sacrebleu.significance import PairedTest
 
 from keras_transformer.cli.main import main
 from keras_transformer.data.corpus.lines import LONGEST_LINE
+from keras_transformer.paths import replacing
 from keras_transformer.status import Reply, Status
 from keras_transformer.translation.quality import bleu_tokenizer
 
@@ -206,6 +207,14 @@ def test_the_output_is_replaced_whole_through_a_link_and_keeps_its_mode(run):
     ("flags", "words"),
     [
         ("--input text --output text", "would replace the text"),
+        ("--output text", "would replace the text of standard input"),
+        ("--input /dev/null --glossary text --output text", "would replace the text"),
+        ("--input text --output de.po", "de.po, which is another kind of file"),
+        ("--input text --output a.tmx", "another kind of file"),
+        ("--input text --output pairs.tsv", "another kind of file"),
+        ("--input text --output pairs.jsonl --jsonl", "another kind of file"),
+        ("--input text --output weights", "another kind of file"),
+        ("--input a.pot --output text", "another kind of file"),
         ("--input a.pot --output de.po", "has translations that a.pot lacks"),
         ("--input text --output no/text", "a folder that exists"),
         ("--input text --output text.gz", "uncompressed"),
@@ -214,14 +223,41 @@ def test_the_output_is_replaced_whole_through_a_link_and_keeps_its_mode(run):
         ("--input absent", "cannot read absent"),
     ],
 )
-def test_no_file_of_the_users_is_lost(run, flags, words):
+def test_no_file_of_the_users_is_lost(run, monkeypatch, flags, words):
     files = {"text": "Open", "a.pot": 'msgid "a"\nmsgstr ""', "de.po": 'msgid "a"\nmsgstr "b"'}
-    files["a.tmx"] = "<tmx></tmx>"
+    files |= {"a.tmx": "<tmx></tmx>", "pairs.tsv": "a\tb", "pairs.jsonl": "[]", "weights": "\0"}
     for name, text in files.items():
         write(name, text)
-    status, _, err = run(f"translate m {flags}")
+    with Path("text").open() as stdin:
+        monkeypatch.setattr(sys, "stdin", stdin)
+        status, _, err = run(f"translate m {flags}")
     assert status == 1 and words in err
     assert {path.name: path.read_text() for path in Path().iterdir()} == files
+
+
+@pytest.mark.parametrize("flags", ["--output out", "--output out.jsonl --jsonl"])
+def test_an_earlier_output_is_replaced(run, flags):
+    for text in ("Open", "file"):
+        write("in", text)
+        assert run(f"translate m --input in {flags}")[0] == 0
+    assert "Datei" in Path(flags.split()[1]).read_text("utf-8")
+
+
+def test_two_writers_of_one_file_do_not_mix(tmp_path):
+    path = tmp_path / ("n" * 250)
+    with replacing(path) as first:
+        first.write_text("the first, which ends last")
+        with replacing(path) as second:
+            second.write_text("the second")
+        assert path.read_text() == "the second"
+    assert path.read_text() == "the first, which ends last" and list(tmp_path.iterdir()) == [path]
+
+
+def test_import_does_not_replace_a_runs_model(run):
+    Path("run/checkpoints").mkdir(parents=True)
+    model = write("run/model.keras", "trained")
+    assert "would replace" in run("import folder --out run/model.keras")[2]
+    assert model.read_text() == "trained"
 
 
 def test_a_file_that_is_edited_meanwhile_is_not_replaced(run):
