@@ -1,7 +1,7 @@
 """Makes tidy sentence pairs into text as people write it, so that a model learns to read that too.
 
-Each change is a small function with a probability. They teach what `translation/placeholders.py` and
-`translation/case.py` will give the model, and what no rule can mend: typos, missing stops and rare names.
+Each change is a small function with a probability. They teach what `placeholders.py` and
+`case.py` will give the model, and what no rule can mend: typos, missing stops and rare names.
 """
 
 import random

@@ -1,6 +1,6 @@
 """Takes a sentence's spans and terms out before the model reads it, and puts them into its answer.
 
-`translation/spans.py` shows what the model sees. Nothing that was taken out is ever lost: if the model
+`spans.py` shows what the model sees. Nothing that was taken out is ever lost: if the model
 does not place it, it goes to the end of the sentence, and the row's status says so.
 """
 
