@@ -10,8 +10,9 @@ from keras import ops, tree
 from keras_transformer.backend.tensors import nested_layers
 from keras_transformer.errors import DecodingWarning
 from keras_transformer.layers.embedding import TokenEmbedding
+from keras_transformer.layers.padding_probe import padding_effect, random_ids, rounding_of
 
-_TRIAL_LENGTH = 8
+_TRIAL_ROWS, _TRIAL_LENGTH = 4, 8
 _CAUSE = "Raw ops and layers such as Conv1D, Reshape and EinsumDense drop the mask."
 
 
@@ -53,28 +54,25 @@ def _masked_value(layer: keras.Layer) -> Any:
 
 
 def _reads_padding(model: keras.Model, embedding: keras.Layer) -> bool:
-    """Whether another vector for the pad id changes the outputs of a model that reads only ids."""
+    """Whether padding changes the outputs of a model that reads only ids."""
     tables = [weight for weight in embedding.weights if weight.name == "embeddings"]
-    length = _length_of_ids(model)
-    if not tables or length < 2:
+    width = _length_of_ids(model)
+    if not tables or width < 2:
         return False
-    pad_id, table = _masked_value(embedding), ops.convert_to_numpy(tables[0]).copy()
-    ids = np.array([[(pad_id + 1) % len(table)] * (length - 1) + [pad_id]], "int32")
-    table[pad_id] += np.random.default_rng(0).normal(size=table.shape[1])
+    pad_id, length = _masked_value(embedding), width // 2
+    ids = random_ids(np.random.default_rng(0), (_TRIAL_ROWS, length), tables[0].shape[0], pad_id)
+    # A graph refuses any length but that of its `Input`, though its layers may take others.
+    call = model.call if getattr(model, "inputs", None) else model
 
-    def outputs(*changes: Any) -> list[np.ndarray]:
-        with keras.StatelessScope(changes):
-            parts = tree.flatten(model(ops.convert_to_tensor(ids), training=False))
-        # Logits that are tied to the table change with it, and padding's own outputs may.
-        untied = [part for part in parts if part.shape[-1] != len(table)]
-        real = [part[:, :-1] if tuple(part.shape[1:2]) == (length,) else part for part in untied]
-        return [ops.convert_to_numpy(ops.cast(part, "float32")) for part in real]
+    def run(amount: int) -> Any:
+        padded = np.pad(ids, [(0, 0), (0, amount)], constant_values=pad_id)
+        with keras.StatelessScope():
+            return call(ops.convert_to_tensor(padded), training=False)
 
     try:
-        pairs = zip(outputs(), outputs((tables[0], table)), strict=True)
+        return bool(padding_effect(run, [width - length], rounding_of(model)))
     except Exception:  # A model may refuse made-up ids, and that must not end its training.
         return False
-    return not all(np.allclose(first, second, atol=1e-6, equal_nan=True) for first, second in pairs)
 
 
 def _length_of_ids(model: keras.Model) -> int:

@@ -19,6 +19,7 @@ from keras_transformer.layers.attention import MultiHeadAttention
 from keras_transformer.layers.blocks import EncoderBlock
 from keras_transformer.layers.embedding import TokenEmbedding
 from keras_transformer.layers.masks import mask_of
+from keras_transformer.layers.padding_probe import padding_effect
 from keras_transformer.layers.protocol import Decoding, NotCacheable
 
 _SENTENCES, _WIDTH, _TARGET_LENGTH = 2, 2, 4
@@ -121,7 +122,7 @@ class Probe:
             padding = min(padding, source.max_length - length)
         self.sample = source.sample(_SENTENCES, length, rng)
         self._unpadded = source.cut(self.sample, length)
-        self._padded = source.padded(self._unpadded, padding)
+        self._padded, self._padding = source.padded(self._unpadded, padding), padding
         self._full = self._full_pass(self._padded)
         if declared or "source" not in source.timed:
             return True
@@ -251,7 +252,8 @@ class Probe:
         except Exception as error:  # As a layer does that needs the declared length.
             return f"the graph fails on a shorter source ({cause(error):.200})"
         logits = id(self._graph.logits)
-        if not self._differ(unpadded[logits], self._full[logits]):
+        passes = {0: unpadded[logits], self._padding: self._full[logits]}
+        if not padding_effect(passes.get, [self._padding], self._tolerance):
             return None
         return self._lost_mask() or self._first_change(unpadded)
 

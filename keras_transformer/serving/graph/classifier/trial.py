@@ -6,13 +6,13 @@ by trial: a wide convolution needs some, and a table of positions has an end.
 
 import bisect
 import functools
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from keras_transformer.backend.loops import check_shapes
 from keras_transformer.errors import InputError, cause
+from keras_transformer.layers.padding_probe import padding_effect, random_ids
 from keras_transformer.serving.graph.classifier.calling import Caller, Outputs
 from keras_transformer.tokenizers.framing import Framing
 
@@ -76,16 +76,16 @@ class Trial:
 
     def padding_effect(self, names: list[str]) -> float:
         """How far padding moves those outputs, as a share of how far other ids move them."""
-        effects = [0.0]
-        for length in (self.least + extra for extra in _SHORT if self.least + extra < self.most):
-            ids = self._ids(_MANY_ROWS, length)
-            alone = self._run(ids, length)
-            for width in (length + 1, min(length + 24, self.most)):
-                padded = self._run(ids, width)
-                for name in names:
-                    kept = padded[name][:, :length] if name in self.by_token else padded[name]
-                    effects.append(_difference(alone[name], kept))
-        return max(effects)
+        narrow = self.outputs(self.least)
+        if any(narrow[x].shape[1:] != self.shapes[x] for x in {*names} - self.by_token):
+            return np.inf  # Nothing says which part of such an output is the padding's.
+
+        def effect(length: int) -> float:
+            ids, amounts = self._ids(_MANY_ROWS, length), (1, min(24, self.most - length))
+            return padding_effect(lambda n: [*map(self._run(ids, length + n).get, names)], amounts)
+
+        lengths = (self.least + extra for extra in _SHORT if self.least + extra < self.most)
+        return max(map(effect, lengths), default=0.0)
 
     def _free_widths(self) -> tuple[int, int] | None:
         """None unless the model takes a whole range of lengths."""
@@ -147,10 +147,10 @@ class Trial:
 
     def _ids(self, rows: int, length: int) -> np.ndarray:
         """With the highest id among them, which a smaller table refuses."""
-        known = np.delete(np.arange(self._framing.tokenizer.vocab_size), self._framing.pad_id)
-        ids = self._rng.choice(known, (rows, length))
-        ids[0, 0] = known[-1]
-        return ids.astype("int32")
+        size, pad_id = self._framing.tokenizer.vocab_size, self._framing.pad_id
+        ids = random_ids(self._rng, (rows, length), size, pad_id)
+        ids[0, 0] = size - 1 - (pad_id == size - 1)
+        return ids
 
     def _run(self, ids: np.ndarray, width: int) -> Outputs:
         rows, length = ids.shape
@@ -158,13 +158,3 @@ class Trial:
         with tf.device("cpu:0"):  # A GPU reads past the end of a table without an error.
             outputs = self.traced(tf.constant(ids), tf.fill([rows], length))
         return {name: tensor.numpy() for name, tensor in outputs.items()}
-
-
-def _difference(alone: Any, padded: Any) -> float:
-    """Beyond rounding."""
-    if alone.shape != padded.shape:
-        return np.inf
-    if min(alone.min(), padded.min()) > 0 and alone.max() <= 1:
-        alone, padded = np.log(alone), np.log(padded)  # A sure model's probabilities hardly move.
-    change = np.abs(alone - padded).max() - 1e-6 * max(np.abs(alone).max(), 1)
-    return float(np.nan_to_num(change / max(np.ptp(alone, axis=0).max(), 1e-12), nan=np.inf))
