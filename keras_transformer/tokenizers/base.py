@@ -1,11 +1,12 @@
 """What a model needs of a tokenizer, and the special ids that it puts around a sentence."""
 
 import json
+import numbers
 import random
 import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import keras
 import numpy as np
@@ -14,6 +15,7 @@ from keras_transformer.errors import InputError
 
 _SPACE = " \t\n\v\f\r"  # What `tf.strings.strip` removes in an export.
 _VOCABULARY = "vocabulary.json"
+_T = TypeVar("_T")
 
 
 class BaseTokenizer(keras.Layer):
@@ -80,7 +82,13 @@ class BaseTokenizer(keras.Layer):
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         """Each text's ids, with no special ones added."""
-        raise NotImplementedError
+        return self._encode_by_graph(texts)
+
+    def _encode_by_graph(self, texts: Sequence[str], **how: Any) -> list[list[int]]:
+        """Python runs the export's own graph, so the two cannot come to differ."""
+        from keras_transformer.tokenizers.tf import calling
+
+        return calling.encode_list(self, text_list(texts), **how)
 
     def sampling(self, dropout: float, rng: random.Random) -> "BaseTokenizer":
         """A twin for training, whose `encode` cuts words in one of several ways, drawn by `rng`."""
@@ -112,6 +120,17 @@ class BaseTokenizer(keras.Layer):
         ids = ids[: ids.index(self.end_id)] if self.end_id in ids else ids
         return [token for token in ids if token != self.pad_id]
 
+    def _checked(self, name: str, token: Any) -> int:
+        if not (isinstance(token, numbers.Integral) and 0 <= int(token) < self.vocab_size):
+            raise InputError(
+                f"`{name}` takes ids from 0 to {self.vocab_size - 1}. Received: {token!r}"
+            )
+        return int(token)
+
+    def _open_with(self, source_start: Sequence[int], target_start: Sequence[int]) -> None:
+        self.source_start = tuple(self._checked("source_start", token) for token in source_start)
+        self.target_start = tuple(self._checked("target_start", token) for token in target_start)
+
     def _id_config(self) -> dict[str, Any]:
         """Keras builds a model from configs alone, and supplies the vocabulary afterwards."""
         names = ("vocab_size", "pad_id", "start_id", "end_id", "source_start", "target_start")
@@ -134,6 +153,16 @@ class Vocabulary:
             return cls(json.loads(Path(folder, _VOCABULARY).read_bytes()))
         except RecursionError:
             raise InputError(f"The model's {_VOCABULARY} is nested too deeply to read.") from None
+
+
+def loaded(vocabulary: _T | None) -> _T:
+    """A tokenizer that Keras made from a config has none until its files are loaded."""
+    if vocabulary is None:
+        raise InputError(
+            "This tokenizer has no vocabulary, since a config does not hold one. "
+            "Load the whole `.keras` file."
+        )
+    return vocabulary
 
 
 def text_list(texts: Iterable[str], name: str = "texts") -> list[str]:

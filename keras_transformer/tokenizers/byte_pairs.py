@@ -1,13 +1,12 @@
 """The byte-level BPE of GPT-2, Whisper, SmolLM and Llama 3, from its `tokenizer.json`."""
 
-import numbers
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 from keras_transformer.errors import InputError
 from keras_transformer.layers.base import register
-from keras_transformer.tokenizers.base import BaseTokenizer, stripped, text_list
+from keras_transformer.tokenizers.base import BaseTokenizer, loaded, stripped
 from keras_transformer.tokenizers.tokenizer_json import NEVER_IN_UTF8, BytePairs, as_piece
 
 _ASSET = "tokenizer.json"
@@ -51,21 +50,13 @@ class BytePairTokenizer(BaseTokenizer):
         self.start_id = self._checked("start_id", start_id)
         self.end_id = self._checked("end_id", end_id)
         self.pad_id = self._checked("pad_id", self._spare() if pad_id in (None, end_id) else pad_id)
-        self.source_start = tuple(self._checked("source_start", token) for token in source_start)
-        self.target_start = tuple(self._checked("target_start", token) for token in target_start)
+        self._open_with(source_start, target_start)
         self.adds_start, self.keeps_spaces = adds_start, keeps_spaces
 
     @classmethod
     def from_file(cls, path: str | Path, **kwargs: Any) -> "BytePairTokenizer":
         """Reads a `tokenizer.json`. Takes the other arguments of the class."""
         return cls(Path(path).read_bytes(), **kwargs)
-
-    def _checked(self, name: str, token: Any) -> int:
-        if not (isinstance(token, numbers.Integral) and 0 <= int(token) < self.vocab_size):
-            raise InputError(
-                f"`{name}` takes ids from 0 to {self.vocab_size - 1}. Received: {token!r}"
-            )
-        return int(token)
 
     def _spare(self) -> int:
         """Search never writes the pad id and the loss skips it, so it should be of no other use."""
@@ -78,12 +69,7 @@ class BytePairTokenizer(BaseTokenizer):
     @property
     def pairs(self) -> BytePairs:
         """What the file says."""
-        if self._loaded is None:
-            raise InputError(
-                "This tokenizer has no vocabulary: a config does not hold one. "
-                "Load the whole `.keras` file, or use `BytePairTokenizer.from_file`."
-            )
-        return self._loaded
+        return loaded(self._loaded)
 
     @property
     def unknown_bytes(self) -> bytes:
@@ -92,12 +78,6 @@ class BytePairTokenizer(BaseTokenizer):
     def id_of(self, token: str) -> int | None:
         """The id of an added token, such as `<|im_end|>`; None if there is no such token."""
         return self.pairs.added.get(token)
-
-    def encode(self, texts: Sequence[str]) -> list[list[int]]:
-        # Python runs the export's graph too: two regex engines would differ on new characters.
-        from keras_transformer.tokenizers.tf import calling
-
-        return calling.encode_list(self, text_list(texts))
 
     def decode(self, rows: Iterable[Sequence[int]]) -> list[str]:
         shown = self.pairs.shown

@@ -1,7 +1,6 @@
 """keras-nlp's tokenizers in the role of ours. Importing this file does not import keras-nlp."""
 
 import importlib
-import numbers
 import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -10,7 +9,7 @@ import keras
 
 from keras_transformer.errors import InputError, cause
 from keras_transformer.layers.base import register
-from keras_transformer.tokenizers.base import BaseTokenizer, text_list
+from keras_transformer.tokenizers.base import BaseTokenizer
 from keras_transformer.tokenizers.tokenizer_json import as_piece, spelling
 
 _PACKAGE = "keras_hub"  # It holds the code, and `keras_nlp` is its alias.
@@ -69,8 +68,7 @@ class KerasNLPTokenizer(BaseTokenizer):
         self.pad_id = self._special("pad", pad_id)
         self.start_id = self._special("start", start_id)
         self.end_id = self._special("end", end_id)
-        self.source_start = tuple(self._checked("source_start", token) for token in source_start)
-        self.target_start = tuple(self._checked("target_start", token) for token in target_start)
+        self._open_with(source_start, target_start)
         self._graph: Any = None
 
     def _special(self, role: str, given: int | None) -> int:
@@ -81,21 +79,6 @@ class KerasNLPTokenizer(BaseTokenizer):
                 f"{', '.join(_WELL_KNOWN[role])}: pass `KerasNLPTokenizer(it, {role}_id=...)`."
             )
         return self._checked(f"{role}_id", value)
-
-    def _checked(self, name: str, token: Any) -> int:
-        if not (isinstance(token, numbers.Integral) and 0 <= int(token) < self.vocab_size):
-            raise InputError(
-                f"`{name}` takes ids from 0 to {self.vocab_size - 1}. Received: {token!r}"
-            )
-        return int(token)
-
-    # Python runs the export's graph too. keras-nlp's own Python code splits text for byte pairs
-    # by another rule than its graph does, so a model and its export would disagree.
-
-    def encode(self, texts: Sequence[str]) -> list[list[int]]:
-        from keras_transformer.tokenizers.tf import calling
-
-        return calling.encode_list(self, text_list(texts))
 
     def decode(self, rows: Iterable[Sequence[int]]) -> list[str]:
         return self.to_graph().decode_list([self._content(row) for row in rows])

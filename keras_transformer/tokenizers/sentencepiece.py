@@ -18,7 +18,7 @@ import sentencepiece
 
 from keras_transformer.errors import InputError, check_choice, check_positive
 from keras_transformer.layers.base import register
-from keras_transformer.tokenizers.base import BaseTokenizer, text_list
+from keras_transformer.tokenizers.base import BaseTokenizer, loaded, text_list
 
 KINDS = ("bpe", "unigram", "char")
 _ASSET = "sentencepiece.model"
@@ -121,12 +121,7 @@ class Tokenizer(BaseTokenizer):
 
     @property
     def _processor(self) -> sentencepiece.SentencePieceProcessor:
-        if self._loaded is None:
-            raise InputError(
-                "This tokenizer has no vocabulary: a config does not hold one. "
-                "Load the whole `.keras` file, or use `Tokenizer.train`."
-            )
-        return self._loaded
+        return loaded(self._loaded)
 
     @property
     def unknown_id(self) -> int | None:

@@ -9,7 +9,7 @@ import keras
 
 from keras_transformer.errors import DataWarning, InputError
 from keras_transformer.layers.base import register
-from keras_transformer.tokenizers.base import BaseTokenizer, Vocabulary, text_list
+from keras_transformer.tokenizers.base import BaseTokenizer, Vocabulary, loaded, text_list
 
 _PAD, _UNKNOWN = 0, 1  # In every such layer.
 
@@ -101,11 +101,6 @@ class VectorizerTokenizer(BaseTokenizer):
         """Stands for any word outside the vocabulary."""
         return _UNKNOWN
 
-    def encode(self, texts: Sequence[str]) -> list[list[int]]:
-        from keras_transformer.tokenizers.tf import calling
-
-        return calling.encode_list(self, text_list(texts))
-
     def decode(self, rows: Iterable[Sequence[int]]) -> list[str]:
         words = self._vocabulary.pieces
         return [
@@ -124,15 +119,12 @@ class VectorizerTokenizer(BaseTokenizer):
     def to_graph(self) -> Any:
         from keras_transformer.tokenizers.tf.words import VectorizerGraph
 
-        if not self._vocabulary.pieces:
-            raise InputError("A config holds no vocabulary: load the whole `.keras` file.")
+        pieces = loaded(self._vocabulary.pieces or None)
         # A model puts these around a text by itself, so `encode` takes them off.
         ends = (self.source_start, self.source_end)
         if self.end_id != self.pad_id:
             ends = ((self.start_id,), (self.end_id,))
-        return VectorizerGraph(
-            self._words, self._vocabulary, _UNKNOWN, *ends, self.start_id, self.separator
-        )
+        return VectorizerGraph(self._words, pieces, _UNKNOWN, *ends, self.start_id, self.separator)
 
     def save_assets(self, dir_path: str) -> None:
         self._vocabulary.save(dir_path)

@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_transformer.tokenizers.tf.calling import TEXTS, keep
+from keras_transformer.tokenizers.tf.calling import IDS, TEXTS, keep
 from keras_transformer.tokenizers.tf.merging import Merges, merged
 from keras_transformer.tokenizers.tokenizer_json import BytePairs
 
@@ -14,7 +14,6 @@ LONGEST_WORD = 1024  # In bytes. A longer one is merged in parts.
 
 _CUT = b"\xff"  # No UTF-8 holds this byte, and no pattern matches across it.
 _NO_RANK = 2**31 - 1
-_IDS = tf.RaggedTensorSpec([None, None], tf.int32, ragged_rank=1)
 
 
 class BytePairGraph(tf.Module):
@@ -29,7 +28,7 @@ class BytePairGraph(tf.Module):
         self._whole = _table(pairs.whole_words, _CUT, -1)
         # Traced once, so that an export's signatures share the ops and their constants.
         self._encode = tf.function(self._ids, autograph=False).get_concrete_function(TEXTS)
-        self._decode = tf.function(self._texts, autograph=False).get_concrete_function(_IDS)
+        self._decode = tf.function(self._texts, autograph=False).get_concrete_function(IDS)
 
     def encode(self, texts: tf.Tensor) -> tf.RaggedTensor:
         return self._encode(texts)

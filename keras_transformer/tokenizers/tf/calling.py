@@ -2,21 +2,28 @@
 
 import weakref
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import tensorflow as tf
 
 from keras_transformer.errors import InputError
-from keras_transformer.tokenizers.base import BaseTokenizer
 
 TEXTS = tf.TensorSpec([None], tf.string)
+IDS = tf.RaggedTensorSpec([None, None], tf.int32, ragged_rank=1)
 _TEXTS_PER_CALL = 1024
 
+
+class HasGraph(Protocol):
+    pad_id: int
+
+    def to_graph(self) -> Any: ...
+
+
 # Kept apart from the tokenizers, where Keras would track, copy and save them.
-_GRAPHS: weakref.WeakKeyDictionary[BaseTokenizer, Any] = weakref.WeakKeyDictionary()
+_GRAPHS: weakref.WeakKeyDictionary[HasGraph, Any] = weakref.WeakKeyDictionary()
 
 
-def graph_of(tokenizer: BaseTokenizer) -> Any:
+def graph_of(tokenizer: HasGraph) -> Any:
     """One for each tokenizer, whose tables outlive the function that is being traced."""
     if tokenizer not in _GRAPHS:
         with tf.init_scope():
@@ -24,14 +31,14 @@ def graph_of(tokenizer: BaseTokenizer) -> Any:
     return _GRAPHS[tokenizer]
 
 
-def encode_list(tokenizer: BaseTokenizer, texts: list[str]) -> list[list[int]]:
+def encode_list(tokenizer: HasGraph, texts: list[str], **how: Any) -> list[list[int]]:
     graph = graph_of(tokenizer)
     chunks = (texts[at : at + _TEXTS_PER_CALL] for at in range(0, len(texts), _TEXTS_PER_CALL))
-    return [row for chunk in chunks for row in graph.encode(tf.constant(chunk)).to_list()]
+    return [row for chunk in chunks for row in graph.encode(tf.constant(chunk), **how).to_list()]
 
 
 @tf.autograph.experimental.do_not_convert
-def padded_ids(tokenizer: BaseTokenizer, texts: tf.Tensor) -> tf.Tensor:
+def padded_ids(tokenizer: HasGraph, texts: tf.Tensor) -> tf.Tensor:
     """The shape of `texts`, with one more axis for the ids."""
     if (
         texts.dtype != tf.string

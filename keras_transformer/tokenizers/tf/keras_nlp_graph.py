@@ -10,10 +10,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_transformer.tokenizers.tf.calling import TEXTS, keep, without_end
+from keras_transformer.tokenizers.tf.calling import IDS, TEXTS, keep, without_end
 from keras_transformer.tokenizers.tf.merging import Merges, merged
 
-_IDS = tf.RaggedTensorSpec([None, None], tf.int32, ragged_rank=1)
 _RESOURCES = (tf.Module, tf.saved_model.experimental.TrackableResource)
 
 
@@ -25,7 +24,7 @@ class KerasNLPGraph(tf.Module):
         encode = functools.partial(_encode, tokenizer)
         decode = functools.partial(_decode, tokenizer, opening, silent)
         self._encode = tf.function(encode, autograph=False).get_concrete_function(TEXTS)
-        self._decode = tf.function(decode, autograph=False).get_concrete_function(_IDS)
+        self._decode = tf.function(decode, autograph=False).get_concrete_function(IDS)
         # Only its tables are saved. The layer would bring its cache, with the words it has seen.
         parts = [part for name, part in vars(tokenizer).items() if name != "cache"]
         self._resources = [part for part in parts if isinstance(part, _RESOURCES)]

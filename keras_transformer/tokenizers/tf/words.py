@@ -14,7 +14,6 @@ import tensorflow_text  # noqa: F401 (It registers the ops that normalize Unicod
 from google.protobuf.message import DecodeError
 
 from keras_transformer.errors import InputError, cause
-from keras_transformer.tokenizers.base import Vocabulary
 from keras_transformer.tokenizers.tf.calling import TEXTS, keep, without_end
 
 Step = Callable[[tf.Tensor], Any]
@@ -140,7 +139,7 @@ class VectorizerGraph(tf.Module):
     def __init__(
         self,
         words: Words,
-        vocabulary: Vocabulary,
+        pieces: list[str],
         unknown_id: int,
         opening: Sequence[int],
         closing: Sequence[int],
@@ -148,10 +147,10 @@ class VectorizerGraph(tf.Module):
         separator: str,
     ) -> None:
         super().__init__()
-        ids = vocabulary.ids
+        ids = {piece: token for token, piece in enumerate(pieces)}
         entries = tf.lookup.KeyValueTensorInitializer(list(ids), list(ids.values()))
         self._ids = tf.lookup.StaticHashTable(entries, unknown_id)
-        self._words, self._pieces = words, tf.constant(vocabulary.pieces)
+        self._words, self._pieces = words, tf.constant(pieces)
         self._opening, self._closing = opening, closing
         self._start_id, self._separator = start_id, separator
 
