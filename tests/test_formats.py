@@ -1,14 +1,17 @@
 """What users stored with a released version still opens, whole.
 
-`fixtures/format-1.tar.xz` is never written again. It holds a run folder with the made-up pairs it
-was trained on, that run's export, a model with every layer, one with a keras-nlp tokenizer, and
-the answers that they gave. Nor is `format-2.tar.xz`, which holds that model's export with every
-signature, and a request to each with its answer, or `run-format-2.tar.xz`, a later run on those
-pairs.
+The archives in `fixtures/` are never written again. Each holds the answers that its files gave.
+
+| `format-1` | A run with its pairs and its export; models with every layer, and with keras-nlp |
+| `format-2` | That run's export with every signature, and a request to each |
+| `run-format-2` | A later run on those pairs |
+| `version-0.1.0` | Models with every option of the layers, an adapter, two runs and two exports |
 """
 
 import json
+import shutil
 import tarfile
+import warnings
 from pathlib import Path
 
 import keras
@@ -16,13 +19,19 @@ import numpy as np
 import pytest
 
 import keras_transformer as kt
+from keras_transformer.cli.main import main
 from tests.support import assert_close, assert_same_weights
+from tests.training import runs
 
 
 def unpacked(name, folder):
     with tarfile.open(Path(__file__).parent / "fixtures" / f"{name}.tar.xz") as archive:
         archive.extractall(folder, filter="data")
     return folder
+
+
+def flat(array):
+    return [x.decode() if isinstance(x, bytes) else x for x in array.ravel().tolist()]
 
 
 @pytest.fixture
@@ -64,8 +73,7 @@ def test_an_export_with_every_signature_answers_as_it_did_and_loads_back(stored)
     assert calls.keys() == exported.signatures.keys()
     for signature, (inputs, outputs) in calls.items():
         for name, array in exported(signature, **inputs).items():
-            values = [x.decode() if isinstance(x, bytes) else x for x in array.ravel().tolist()]
-            assert values == pytest.approx(outputs[name], abs=1e-3)
+            assert flat(array) == pytest.approx(outputs[name], abs=1e-3)
     loaded = kt.load_model(exported.path)
     assert_same_weights(loaded.get_weights(), kt.load_model(stored / "run").get_weights())
 
@@ -99,3 +107,100 @@ def test_a_run_resumes_to_the_model_that_it_reached(stored, capsys, archive, set
     kt.train(kt.read_pairs(stored / "pairs.tsv"), run, *settings(run))
     assert "Resuming from step 196" in capsys.readouterr().out
     assert_same_weights(kt.load_model(run).get_weights(), reached, 1e-4)
+
+
+@pytest.fixture(scope="module")
+def release(tmp_path_factory):
+    """The files of version 0.1.0. Tests must not change them."""
+    return unpacked("version-0.1.0", tmp_path_factory.mktemp("release"))
+
+
+@pytest.fixture(scope="module")
+def answers(release):
+    return json.loads((release / "answers.json").read_text("utf-8"))
+
+
+def assert_gives(model, recorded):
+    """`recorded` holds the inputs by name, and the outputs as `arr_0`, `arr_1` and so on."""
+    with np.load(recorded) as arrays:
+        inputs = {name: arrays[name] for name in arrays if not name.startswith("arr_")}
+        outputs = [arrays[name] for name in arrays if name.startswith("arr_")]
+    found = model(inputs if len(inputs) > 1 else inputs["source"])
+    for actual, expected in zip(keras.tree.flatten(found), outputs, strict=True):
+        assert_close(actual, expected, 1e-3)
+
+
+def test_every_option_of_the_layers_comes_back_and_an_adapter_fits_them(release, answers):
+    model = keras.saving.load_model(release / "layers.keras")
+    assert_gives(model, release / "layers.npz")
+    assert model.optimizer.iterations.numpy() == 1
+    found = model.generate(np.load(release / "layers.npz")["source"])  # With its stored options.
+    assert found.tokens.tolist() == answers["generated"]
+
+    model = kt.load_model(release / "layers.keras")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*other weights.*")
+        model.load_lora_weights(release / "adapter.npz")
+    assert_gives(model, release / "tuned.npz")
+
+
+@pytest.mark.parametrize("name", ["tuned", "sound", "int8"])
+def test_a_keras_file_gives_its_outputs(release, name):
+    model = keras.saving.load_model(release / f"{name}.keras")
+    assert_gives(model, release / f"{name}.npz")
+    assert model.lora_rank == (2 if name == "tuned" else None)
+
+
+def interrupted(run, folder):
+    """A copy of the run, as it was before its last four steps."""
+    copy = shutil.copytree(run, folder / "run")
+    max(copy.glob("checkpoints/*.npz")).unlink()
+    return copy
+
+
+@pytest.mark.tensorflow
+@pytest.mark.slow
+def test_a_run_with_a_dev_set_resumes_to_its_last_score_and_keeps_its_best(
+    release, tmp_path, capsys
+):
+    run = interrupted(release / "run", tmp_path)
+    pairs, dev_pairs = (kt.read_pairs(release / name) for name in ("pairs.tsv", "dev.tsv"))
+    kt.train(pairs, run, *its_config_file(run), dev_pairs=dev_pairs)
+    assert "Resuming from step 196" in capsys.readouterr().out
+    now, then = ([row["val_loss"] for row in runs.log(each)] for each in (run, release / "run"))
+    assert now == pytest.approx(then, abs=1e-4)
+    assert_same_weights(runs.weights(run), runs.weights(release / "run"))
+
+
+@pytest.mark.tensorflow
+@pytest.mark.slow
+def test_an_augmented_run_that_saw_its_dev_set_resumes_by_its_command(
+    release, answers, tmp_path, capsys
+):
+    run = interrupted(release / "augmented", tmp_path)
+    files = {"--pairs": "sentences.tsv", "--dev-pairs": "seen.tsv", "--config": "short.json"}
+    flags = [f"{flag}={release / name}" for flag, name in files.items()]
+    assert main(["train", *flags, "--augment", "--split-sentences", f"--out={run}"]) == 0
+    assert "Resuming from step 196" in capsys.readouterr().out
+    assert kt.load_model(run).translate(answers["texts"]) == answers["augmented"]
+
+
+@pytest.mark.tensorflow
+@pytest.mark.filterwarnings("ignore::keras_transformer.DataWarning")
+def test_an_export_keeps_its_settings(release, answers):
+    exported = kt.ExportedModel(release / "export")
+    assert exported.translate(answers["texts"]) == answers["translations"]
+    about = {"licence": "CC0", "credit": "Made-up pairs", "score": {"bleu": 12.5}}
+    assert exported.card["about"] == about
+    options = exported.card["decoding"]
+    assert (options["beam_size"], options["length_penalty"]) == (3, 1.0)
+    assert dict(options["glossary"]) == {"four": "Quattro"}
+    loaded = kt.load_model(release / "export")
+    assert_same_weights(loaded.get_weights(), runs.weights(release / "augmented"))
+
+
+@pytest.mark.tensorflow
+def test_a_classifiers_export_answers_as_it_did(release, answers):
+    found = kt.ExportedModel(release / "classifier")(text=answers["texts"])
+    for name, expected in answers["classes"].items():
+        assert flat(found[name]) == pytest.approx(expected, abs=1e-4)
