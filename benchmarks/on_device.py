@@ -15,8 +15,8 @@ from pathlib import Path
 from harness import positive, print_table, progress, versions
 
 import keras_transformer as kt
-from keras_transformer.requests.options import TEXT_STEPS
 from keras_transformer.serving.litert.export_litert import MODEL
+from keras_transformer.translation.options import TEXT_STEPS
 from keras_transformer.translation.quality import corpus_scores
 
 CLIENT = Path(__file__).parents[1] / "examples" / "litert" / "translate.py"

@@ -38,6 +38,7 @@ from keras_transformer.layers.protocol import Decoding, NotCacheable
 from keras_transformer.layers.residual import RMSNormalization
 from keras_transformer.layers.subsampling import Subsampling
 from keras_transformer.model.ensemble import Ensemble
+from keras_transformer.model.options import DecodingOptions
 from keras_transformer.model.presets import (
     TransformerConfig,
     build_language_model,
@@ -48,7 +49,6 @@ from keras_transformer.model.seq2seq import Seq2Seq
 from keras_transformer.model.speech import make_speech_dataset, read_wav
 from keras_transformer.pretrained.importing import import_pretrained
 from keras_transformer.pretrained.logit_bias import LogitBias
-from keras_transformer.requests.options import DecodingOptions
 from keras_transformer.serving.ctranslate2.export import export_ctranslate2
 from keras_transformer.serving.export import export
 from keras_transformer.serving.litert.export_litert import export_litert

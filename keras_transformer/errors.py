@@ -2,7 +2,7 @@
 
 import importlib
 import numbers
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any
 
 
@@ -43,6 +43,26 @@ def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:
     if value not in choices:
         listed = ", ".join(map(repr, choices))
         raise InputError(f"`{name}` must be one of {listed}. Received: {value!r}")
+
+
+def as_list(rows: Any, name: str, of: str) -> list[Any]:
+    """The items of any iterable, in its own order, which for a pandas column is not its index's.
+
+    A bare string would be taken letter by letter, and a table by the names of its columns.
+    """
+    is_one = isinstance(rows, str | bytes | bytearray) or getattr(rows, "ndim", 1) != 1
+    if is_one or not isinstance(rows, Iterable):
+        raise InputError(f"`{name}` must be a list of {of}. Received: {rows!r:.60}")
+    return list(rows)
+
+
+def text_rows(texts: Any, name: str = "texts") -> list[bytes]:
+    """As UTF-8. A lone surrogate goes on as the invalid UTF-8 that it is."""
+    rows = as_list(texts, name, "strings")
+    for at, row in enumerate(rows):
+        if not isinstance(row, str | bytes):
+            raise InputError(f"`{name}` must be a list of strings. Item {at} is {row!r:.60}")
+    return [x.encode(errors="surrogatepass") if isinstance(x, str) else bytes(x) for x in rows]
 
 
 def cause(error: object) -> str:

@@ -47,13 +47,16 @@ class Status(enum.IntEnum):
     SPAN_MISPLACED = 13
 
 
-# How Python and the command warn of a row that was answered all the same.
+# Each goes on from "the text was". `Reporter` has the words for a cut, which depend on the model.
 REMARKS: dict[int, str] = {
     Status.INVALID_UTF8: "read with U+FFFD in place of invalid UTF-8",
     Status.NUL: "read with a space in place of a NUL",
+    Status.BAD_INPUT: "refused: an input is out of range, too long or not finite",
+    Status.OVER_LIMIT: "refused: the rows before it used up the request's limit",
     Status.NO_ANSWER: "given no finite score by the model",
     Status.OVER_BUDGET: "cut short by the export's budget of work (`work_budget`)",
     Status.UNKNOWN_TEXT: "not wholly known to the tokenizer",
+    Status.UNALIGNED: "not tagged: its tokens cannot be traced to its words",
     Status.BAD_AUDIO: "not read: not a WAV file of PCM or float samples at 4 to 192 kHz",
     Status.AUDIO_INCOMPLETE: "read in part: the file ends before its header says",
     Status.SPAN_MISPLACED: "answered with a number, tag, term or the like out of its place",
@@ -79,7 +82,7 @@ class Translation(NamedTuple):
 class Reply(NamedTuple):
     """One row's answer, from a model or from an export."""
 
-    translations: list[Translation]  # The best first, and at least one.
+    translations: list[Translation]  # The best first. Only a model that writes no text has none.
     status: int
 
     @classmethod

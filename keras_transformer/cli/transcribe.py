@@ -1,22 +1,16 @@
 """Print a line of text for each WAV file."""
 
 import argparse
-import logging
 import sys
 from pathlib import Path
 
 from keras_transformer.cli.arguments import add_model, add_speech
-from keras_transformer.cli.translators import open_answers
+from keras_transformer.cli.translators import open_answers, report
 from keras_transformer.errors import InputError
 from keras_transformer.speech.recordings import MOST_BYTES, Recording
-from keras_transformer.status import REMARKS, Reply, Status
+from keras_transformer.status import Status
 
 _AT_ONCE = 2  # Each keeps a core busy, and more would only hold their lines back.
-_OWN_REMARKS: dict[int, str] = {
-    Status.EMPTY: "empty",
-    Status.SOURCE_CUT: "too long for the model, and only its start was transcribed",
-}
-log = logging.getLogger("keras_transformer")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,11 +22,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     names, unread = arguments.recordings, 0
     recordings = list(map(_recording, names))  # A wrong name is told before the model is loaded.
-    answer, _ = open_answers(arguments, hears=True)
+    answer, reporter = open_answers(arguments, hears=True)
     for first in range(0, len(names), _AT_ONCE):
         replies = answer(recordings[first : first + _AT_ONCE], first)
         for name, reply in zip(names[first:], replies, strict=False):
-            _report(name, reply)
+            report(name, reply, reporter)
             unread += reply.status == Status.BAD_AUDIO
             line = " ".join(reply.translations[0].text.splitlines())
             sys.stdout.buffer.write(f"{line}\n".encode())
@@ -48,11 +42,3 @@ def _recording(name: str) -> Recording:
     if path.is_dir() or not path.exists():
         raise InputError(f"There is no file at {name}.")
     return path
-
-
-def _report(name: str, reply: Reply) -> None:
-    if reply.status != Status.OK:
-        remark = (REMARKS | _OWN_REMARKS).get(reply.status, f"given status {reply.status:d}")
-        log.warning("%s was %s", name, remark)
-    if reply.translations[0].truncated:
-        log.warning("%s: the text was cut at its length cap (--max-length)", name)

@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import re
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,8 +11,9 @@ from keras_transformer.cli.arguments import TEXT_STEPS, decoding_options, flag
 from keras_transformer.cli.startup import library
 from keras_transformer.errors import InputError
 from keras_transformer.paths import BLUEPRINT, local_path, model_export
+from keras_transformer.requests.reporter import Reporter
 from keras_transformer.serving.files import DEFAULT
-from keras_transformer.status import REMARKS, Reply, Status
+from keras_transformer.status import Reply
 
 if TYPE_CHECKING:
     from keras_transformer.model.seq2seq import Seq2Seq
@@ -20,7 +22,6 @@ if TYPE_CHECKING:
 Replies = Callable[[Sequence[Any], int], list[Reply]]  # It is told how many lines came before.
 Show = Callable[[Iterable[str]], None]  # Prints the pieces of one line.
 _SAMPLING = ("temperature", "top_k", "top_p")
-_EXPLAINS_A_SHORT_OUTPUT = (Status.SOURCE_CUT, Status.OVER_BUDGET)
 log = logging.getLogger("keras_transformer")
 
 
@@ -42,8 +43,8 @@ def open_model(name: str, *others: str, needs_text: bool = True) -> "Seq2Seq":
 
 def open_answers(
     arguments: argparse.Namespace, show: Show | None = None, hears: bool = False
-) -> tuple[Replies, str]:
-    """The function, and what to say of a source that it cuts. With `hears`, it takes WAV files."""
+) -> tuple[Replies, Reporter]:
+    """The function, and the reporter of its replies. With `hears`, it takes WAV files."""
     options, names = decoding_options(arguments), [arguments.model, *arguments.others]
     export = None if arguments.others else model_export(local_path(arguments.model))
     return _export(export, options, hears) if export else _model(names, options, show, hears)
@@ -56,39 +57,28 @@ def open_replies(
 
     `show` is given each answer as it is made, but only by a language model that is no export.
     """
-    answer, cut_to = open_answers(arguments, show)
+    answer, reporter = open_answers(arguments, show)
     lines_before = 0
 
     def numbered(texts: Sequence[str]) -> list[Reply]:
         nonlocal lines_before
         replies = answer(texts, lines_before)
         for line, reply in enumerate(replies if warn else (), lines_before + 1):
-            _report(line, reply, cut_to)
+            report(f"line {line}", reply, reporter)
         lines_before += len(texts)
         return replies
 
     return numbered
 
 
-def _cut_to(tokens: int, splits: bool) -> str:
-    if splits:
-        return f"is too long, or has a sentence of over {tokens} tokens, and was cut"
-    return f"is too long, and was cut to {tokens} tokens"
-
-
-def _report(line: int, reply: Reply, cut_to: str) -> None:
-    if reply.status == Status.SOURCE_CUT:
-        log.warning("line %d %s", line, cut_to)
-    elif reply.status not in (Status.OK, Status.EMPTY):
-        remark = REMARKS.get(reply.status, f"answered with status {reply.status:d}")
-        log.warning("line %d was %s", line, remark)
-    if reply.translations[0].truncated and reply.status not in _EXPLAINS_A_SHORT_OUTPUT:
-        log.warning("line %d: the output was cut at its length cap (--max-length)", line)
+def report(name: str, reply: Reply, reporter: Reporter) -> None:
+    for remark in reporter.remarks(reply):
+        log.warning("%s was %s", name, re.sub(r"`(\w+)`", lambda found: flag(found[1]), remark))
 
 
 def _model(
     names: list[str], options: dict[str, Any], show: Show | None, hears: bool
-) -> tuple[Replies, str]:
+) -> tuple[Replies, Reporter]:
     model = open_model(*names, needs_text=not hears)
     if hears:
         model.translator.front_end()
@@ -98,7 +88,7 @@ def _model(
 
     def answer(texts: Sequence[str], first: int) -> list[Reply]:
         # A line's seed follows its number, not how the input arrived.
-        if show is None or not model.replay.decoder_only:
+        if show is None or model.intake.translates:
             return model.translator.replies(texts, None, settings, first)
         replies = []
         for number, text in enumerate(texts, first):
@@ -106,15 +96,14 @@ def _model(
             replies.append(stream.reply)
         return replies
 
-    return answer, _cut_to(model.translator.source_limit(settings), settings.split_sentences)
+    return answer, model.translator.reporter(settings)
 
 
-def _export(path: Path, options: dict[str, Any], hears: bool) -> tuple[Replies, str]:
-    # These need no Keras.
-    from keras_transformer.serving.runtime.exported import ExportedModel, must_write_text, read_card
+def _export(path: Path, options: dict[str, Any], hears: bool) -> tuple[Replies, Reporter]:
+    from keras_transformer.serving.runtime import exported as runtime  # It needs no Keras.
 
-    card = read_card(path)
-    must_write_text(path, card, hears)
+    card = runtime.read_card(path)
+    runtime.must_write_text(path, card, hears)
     fixed = card["decoding"]
     loads_back = (path / BLUEPRINT).is_file()
     steps = [name for name in (*TEXT_STEPS, "glossary") if name in options]
@@ -122,19 +111,15 @@ def _export(path: Path, options: dict[str, Any], hears: bool) -> tuple[Replies, 
         # The graph has its steps on text built in, and the model behind it has not.
         return _model([str(path)], fixed | options, None, hears)
     signature, inputs = _signature_for(card, options)
-    exported = ExportedModel(path, [signature], quick_start=True)
+    exported = runtime.ExportedModel(path, [signature], quick_start=True)
     if "prefix" in exported.signatures[signature]:
         inputs["prefix"] = ""
 
-    def reply(row: dict[str, Any]) -> Reply:
-        columns = [row[name] for name in ("text", "score", "truncated")]
-        ranked = list(zip(*columns, strict=True)) if signature == "n_best" else [tuple(columns)]
-        return Reply.of(ranked[: options.get("n_best", 1)], row["status"])
-
     def answer(texts: Sequence[str], first: int) -> list[Reply]:
-        return list(map(reply, exported.answers(texts, signature, **inputs)))
+        replies = map(runtime.reply_of, exported.answers(texts, signature, **inputs))
+        return [Reply(found[: options.get("n_best", 1)], status) for found, status in replies]
 
-    return answer, _cut_to(fixed["max_source_length"], fixed.get("split_sentences", False))
+    return answer, runtime.reporter_of(card)
 
 
 def _signature_for(card: dict[str, Any], options: dict[str, Any]) -> tuple[str, dict[str, Any]]:

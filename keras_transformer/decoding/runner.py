@@ -10,17 +10,9 @@ from keras import ops, tree
 
 from keras_transformer.backend import loops
 from keras_transformer.backend.tensors import HAS_DYNAMIC_GRAPHS
-from keras_transformer.decoding.engine import (
-    Engine,
-    Job,
-    Progress,
-    at_once,
-    graph_options,
-    width_of,
-)
+from keras_transformer.decoding.engine import Engine, Job, Progress, at_once
 from keras_transformer.decoding.search.loop import Outcome
-from keras_transformer.decoding.search.task import Hypotheses
-from keras_transformer.requests.options import DecodingOptions
+from keras_transformer.decoding.search.task import Hypotheses, SearchOptions
 
 # A dynamic graph cuts its batch up itself, and with more pieces its cores wait less for each other.
 _PIECES_PER_BATCH = 16 if HAS_DYNAMIC_GRAPHS else 1
@@ -47,8 +39,8 @@ class Runner:
         self._compiled: dict[Any, Callable[[Any], Any]] = {}
         self._variables: list[Any] = []
 
-    def search(self, job: Job, options: DecodingOptions, lengths: Any = None) -> Outcome:
-        options, time = graph_options(options), job.rows["stop_length"].max(initial=0)
+    def search(self, job: Job, options: SearchOptions, lengths: Any = None) -> Outcome:
+        time = job.rows["stop_length"].max(initial=0)
 
         def search(batch: Job) -> Outcome:
             capacity = self._capacity(batch)
@@ -60,11 +52,11 @@ class Runner:
         shape = (0, options.n_best)
         none = np.zeros((*shape, time), "int32"), np.zeros(shape, "float32"), np.zeros(shape, bool)
         nothing = Outcome(Hypotheses(*none), np.zeros(0, "int32"))
-        return self._in_batches(search, job, lengths, width_of(options), nothing)
+        return self._in_batches(search, job, lengths, options.width, nothing)
 
-    def search_in_steps(self, job: Job, options: DecodingOptions) -> Iterator[Progress]:
+    def search_in_steps(self, job: Job, options: SearchOptions) -> Iterator[Progress]:
         """Searches for one sentence, and takes each step only once it is asked for."""
-        options, capacity = graph_options(options), self._capacity(job)
+        capacity = self._capacity(job)
         function = functools.partial(
             self._engine.search_in_steps, options=options, capacity=capacity
         )

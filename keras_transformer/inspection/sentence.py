@@ -1,19 +1,18 @@
 """From a model and one sentence to its attention maps."""
 
-import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from keras import ops, tree
 
-from keras_transformer.errors import DataWarning, InputError
+from keras_transformer.errors import InputError
 from keras_transformer.inspection.maps import AttentionMaps, Word, merge_pieces, single_pieces
 from keras_transformer.inspection.recording import record_weights
 from keras_transformer.layers.embedding import check_ids
+from keras_transformer.model.options import DecodingOptions
 from keras_transformer.model.seq2seq import Seq2Seq
-from keras_transformer.requests.options import DecodingOptions
-from keras_transformer.status import REMARKS, Status
+from keras_transformer.status import Reply, Status
 from keras_transformer.tokenizers.base import BaseTokenizer, frame_prefixes
 
 
@@ -38,9 +37,15 @@ def attention_maps(
         raise InputError(f"`model` must be a Seq2Seq; see `from_model`. Received: {model!r:.60}")
     replay, options = model.replay, model.translator.options(decoding_options)
     row = _source_row(model, text, options)
-    opening = _prompt(model, row) if replay.decoder_only else [model.start_id]
-    source = {} if replay.decoder_only else replay.source.arrays(_batch_of_one(row))
-    written = _search(model, row, decoding_options) if target is None else _given(model, target)
+    given, prompt = model.intake.sides(_batch_of_one(row), None)
+    source = replay.source.arrays(given)
+    opening = [model.start_id] if prompt is None else _prompt(model, row)
+    # What opens every target is already at the head of a prompt.
+    prefix = _target_start(model) if prompt is None else ()
+    if target is None:
+        written = _search(model, row, prefix, decoding_options)
+    else:
+        written = _given(model, target, prefix)
     decoder_input, labels = [*opening, *written][:-1], [*opening, *written][1:]
     given, target_ids = tree.map_structure(
         ops.convert_to_tensor, (source, np.array([decoder_input]))
@@ -59,7 +64,7 @@ def attention_maps(
 
 
 def _source_row(model: Seq2Seq, text: Any, options: DecodingOptions) -> Any:
-    if model.replay.instruction:
+    if model.intake.instruction:
         raise InputError("Attention maps of Whisper are not supported.")
     if not isinstance(text, str):
         if isinstance(text, list | tuple) and any(isinstance(item, str) for item in text):
@@ -70,11 +75,7 @@ def _source_row(model: Seq2Seq, text: Any, options: DecodingOptions) -> Any:
     ((ids, status),) = model.translator.source_ids([text], options)
     if status == Status.EMPTY:
         raise InputError("`text` is blank. Give a sentence to translate.")
-    if status != Status.OK:
-        limit = model.translator.source_limit(options)
-        remark = REMARKS.get(status, f"cut to {limit} tokens (`max_source_length`)")
-        message = f"The text was {remark}."
-        warnings.warn(message, DataWarning, stacklevel=3)
+    model.translator.reporter(options).warn([Reply([], status)])
     return ids
 
 
@@ -91,17 +92,15 @@ def _prompt(model: Seq2Seq, row: Any) -> list[int]:
     return ids if is_open else [model.start_id, *ids]
 
 
-def _search(model: Seq2Seq, row: Any, options: dict[str, Any]) -> list[int]:
-    opening = () if model.replay.decoder_only else _target_start(model)
-    found = model.generate(_batch_of_one(row), prefix=[opening] if opening else None, **options)
+def _search(model: Seq2Seq, row: Any, prefix: Sequence[int], options: dict[str, Any]) -> list[int]:
+    found = model.generate(_batch_of_one(row), prefix=[prefix] if prefix else None, **options)
     return _unpadded_ids(model, "target", found.tokens[0, 0])
 
 
-def _given(model: Seq2Seq, target: Any) -> list[int]:
+def _given(model: Seq2Seq, target: Any, prefix: Sequence[int]) -> list[int]:
     if isinstance(target, str):
         ids = [*frame_prefixes(model.translator.tokenizer, [target])[0], model.end_id]
-        # A decoder-only model's opening is already at the head of its prompt.
-        return ids[len(_target_start(model)) :] if model.replay.decoder_only else ids
+        return [*prefix, *ids[len(_target_start(model)) :]]
     if not (ids := _unpadded_ids(model, "target", target)):
         raise InputError("`target` holds no tokens. Leave it out to see the model's own.")
     return ids

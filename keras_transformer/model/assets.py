@@ -13,7 +13,7 @@ from keras_transformer.decoding.replay.replay import Replay
 from keras_transformer.errors import InputError
 from keras_transformer.layers.base import register
 from keras_transformer.layers.embedding import TokenEmbedding
-from keras_transformer.requests.options import DecodingOptions
+from keras_transformer.model.options import DecodingOptions
 from keras_transformer.speech.instruction import Instruction
 from keras_transformer.tokenizers.base import BaseTokenizer
 from keras_transformer.tokenizers.wrapping import as_tokenizers

@@ -1,7 +1,7 @@
 """Several models as one graph, which is then searched, scored, saved and exported as any other."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import keras
@@ -35,7 +35,7 @@ class MeanOfDistributions(keras.Layer):
         return shapes[0]
 
 
-def Ensemble(models: Sequence[Seq2Seq]) -> Seq2Seq:
+def Ensemble(models: Iterable[Seq2Seq]) -> Seq2Seq:
     """A `Seq2Seq` that gives each token the mean of the models' probabilities.
 
     It shares their weights. It takes the first one's decoding options, but `protect_spans` only if
@@ -45,7 +45,7 @@ def Ensemble(models: Sequence[Seq2Seq]) -> Seq2Seq:
         models: Up to 32, of any shapes, with the same inputs and the same vocabularies. Runs of
             `train` on one corpus of up to 250,000 pairs have those, whatever their seeds.
     """
-    models = list(models) if isinstance(models, list | tuple) else []
+    models = list(models) if isinstance(models, Iterable) else []
     if not 0 < len(models) <= _MOST_MEMBERS or not all(isinstance(x, Seq2Seq) for x in models):
         raise InputError(f"An ensemble takes a list of 1 to {_MOST_MEMBERS} `Seq2Seq` models.")
     first, needs = models[0], list(map(_what_must_agree, models))
@@ -83,7 +83,7 @@ def _member(model: Seq2Seq, number: int) -> keras.Model:
 
 
 def _what_must_agree(model: Seq2Seq) -> dict[str, Any]:
-    if model.replay.instruction:
+    if model.intake.instruction:
         raise InputError("Whisper models cannot be joined in an ensemble.")
     inputs = model.replay.outline.inputs
     return {

@@ -1,6 +1,6 @@
 """The model class: a functional graph that can also search, score and translate."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,12 +18,14 @@ from keras_transformer.fitting.token_fit import TokenFit
 from keras_transformer.layers.base import register
 from keras_transformer.layers.embedding import PositionalEmbedding, TokenEmbedding
 from keras_transformer.model.assets import check_assets, with_assets
+from keras_transformer.model.options import DecodingOptions
 from keras_transformer.model.round_trip import check_configs, warn_of_losses
 from keras_transformer.model.subclassed import graph_of, warn_of_own_steps
-from keras_transformer.model.translator import Translation, Translator
+from keras_transformer.model.translator import Translator
 from keras_transformer.model.wiring import Choice, Wiring
-from keras_transformer.requests.options import DecodingOptions
+from keras_transformer.requests.intake import Intake
 from keras_transformer.speech.recordings import Recording, recording_list
+from keras_transformer.status import Translation
 from keras_transformer.tokenizers.base import BaseTokenizer
 
 _ROLES = ("source", "target")
@@ -99,7 +101,6 @@ class Seq2Seq(TokenFit, keras.Model):
         inputs = {k: x for k, x in wiring.inputs.items() if id(x) in used or k in _ROLES}
         ids = SpecialIds(assets.pad_id, assets.start_id, assets.end_id)
         self.replay = Replay(self, Graph(inputs, calls, logits), ids, wiring.logits_index)
-        self.replay.instruction = assets.instruction
         check_assets(assets, self.replay)
         self.translator = Translator(assets, self.replay)
         self._wiring = wiring
@@ -118,6 +119,10 @@ class Seq2Seq(TokenFit, keras.Model):
         return cls(*graph_of(model, kwargs.get("source"), kwargs.get("target")), **kwargs)
 
     @property
+    def intake(self) -> Intake:
+        return self.translator.intake
+
+    @property
     def tokenizer(self) -> BaseTokenizer | None:
         """The target's tokenizer, if the model has one."""
         return self.translator.assets.tokenizer
@@ -125,7 +130,7 @@ class Seq2Seq(TokenFit, keras.Model):
     @property
     def source_tokenizer(self) -> BaseTokenizer | None:
         """The source's tokenizer, which may be the target's; None if the model reads no text."""
-        return self.translator.source_tokenizer
+        return self.intake.source_tokenizer
 
     @property
     def pad_id(self) -> int:
@@ -161,7 +166,7 @@ class Seq2Seq(TokenFit, keras.Model):
         return isinstance(batch, dict) and batch.keys() == self._wiring.inputs.keys()
 
     def _own_inputs(self, batch: Any) -> Any:
-        if self.replay.decoder_only and isinstance(batch, dict) and "source" in batch:
+        if isinstance(batch, dict) and "source" in batch.keys() - self._wiring.inputs.keys():
             raise InputError(
                 "This model is decoder-only, but the batch has a source, as those of "
                 "`make_dataset` and `train` do. Give it the target alone, as in "
@@ -217,21 +222,23 @@ class Seq2Seq(TokenFit, keras.Model):
         Returns:
             `Hypotheses` of NumPy arrays; inside a `tf.function`, of tensors.
         """
-        return self.translator.generate(source, prefix, options)
+        return self.translator.generate(source, prefix, self.translator.options(options))
 
     def translate(
-        self, texts: Any, *, prefixes: Sequence[str] | None = None, **options: Any
+        self, texts: Any, *, prefixes: Iterable[str] | None = None, **options: Any
     ) -> list[str]:
         """The best output for each text, in order; blank for blank.
 
+        A `DataWarning` tells of each text that was cut or mended, and of each output that was cut.
+
         Args:
-            texts: A list of strings; for a model that reads no text, what `generate` takes.
+            texts: Any iterable of strings; for a model that reads no text, what `generate` takes.
             prefixes: For each, text that its output must begin with.
             **options: See `DecodingOptions`.
         """
-        return self.translator.best_texts(texts, prefixes, options)
+        return self.translator.best_texts(texts, prefixes, self.translator.options(options))
 
-    def transcribe(self, recordings: Sequence[Recording], **options: Any) -> list[str]:
+    def transcribe(self, recordings: Iterable[Recording], **options: Any) -> list[str]:
         """The text of each recording, for a model that begins with `LogMel`, as Whisper does.
 
         It warns of a recording that it cuts, and of one that it cannot read, whose text is blank.
@@ -242,13 +249,13 @@ class Seq2Seq(TokenFit, keras.Model):
             **options: See `DecodingOptions`: `language`, `task`, `beam_size` and so on.
         """
         self.translator.front_end()
-        return self.translator.best_texts(recording_list(recordings), None, options)
+        return self.translate(recording_list(recordings), **options)
 
     def translate_n_best(
-        self, texts: Any, *, prefixes: Sequence[str] | None = None, **options: Any
+        self, texts: Any, *, prefixes: Iterable[str] | None = None, **options: Any
     ) -> list[list[Translation]]:
         """As `translate`, but gives up to `n_best` outputs for each text, with their scores."""
-        return self.translator.translate(texts, prefixes, self.translator.options(options))
+        return self.translator.n_best(texts, prefixes, self.translator.options(options))
 
     def stream(self, text: Any, *, prefix: str | None = None, **options: Any) -> Iterator[str]:
         """What `translate` gives for one text, in pieces, each made only once it is asked for.
@@ -261,7 +268,7 @@ class Seq2Seq(TokenFit, keras.Model):
             prefix: Text that the output must begin with.
             **options: See `DecodingOptions`.
         """
-        return self.translator.pieces(text, prefix, options)
+        return self.translator.pieces(text, prefix, self.translator.options(options))
 
     def score(self, source: Any, target: Any) -> Scores:
         """The log-probability of given targets, per token and per sentence.

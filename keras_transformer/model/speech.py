@@ -2,7 +2,7 @@
 
 import itertools
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -51,11 +51,11 @@ def read_wav(recording: Recording, sample_rate: int = 16_000) -> np.ndarray:
 
 def make_speech_dataset(
     model: Seq2Seq,
-    recordings: Sequence[Recording],
-    texts: Sequence[str],
+    recordings: Iterable[Recording],
+    texts: Iterable[str],
     batch_size: int = 8,
     *,
-    language: str | Sequence[str] | None = None,
+    language: str | Iterable[str] | None = None,
     task: str | None = None,
     shuffle: bool = True,
     seed: int = 0,
@@ -103,7 +103,7 @@ def make_speech_dataset(
 
 def _labels(model: Seq2Seq, texts: list[str], language: Any, task: str | None) -> np.ndarray:
     """They hold the instruction too, so that the model goes on learning to name the language."""
-    tokenizer, instruction = model.translator.tokenizer, model.replay.instruction
+    tokenizer, instruction = model.translator.tokenizer, model.intake.instruction
     one_for_all = language is None or isinstance(language, str)
     languages = [language] * len(texts) if one_for_all else text_list(language, "language")
     if len(languages) != len(texts):
@@ -111,7 +111,7 @@ def _labels(model: Seq2Seq, texts: list[str], language: Any, task: str | None) -
     openings, own = {}, model.decoding
     for code in set(languages):
         options = own.replace(language=code or own.language, task=task or own.task)
-        if instruction.detects(options):
+        if instruction.choices(options):
             raise InputError('Say what is spoken in the recordings, as in `language="en"`.')
         openings[code] = [*instruction.ids(options), *tokenizer.target_start]
     # The space before a text may be a token of its own, as in Chinese. Search never opens with one.

@@ -3,8 +3,8 @@
 from typing import Any
 
 from keras_transformer.errors import InputError
+from keras_transformer.model.options import DecodingOptions
 from keras_transformer.pretrained.checkpoint import Checkpoint, Settings
-from keras_transformer.requests.options import DecodingOptions
 
 # Settings that would change the output and have no counterpart, with the value that turns each off.
 _OFF: dict[str, Any] = {

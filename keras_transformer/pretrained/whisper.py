@@ -16,13 +16,13 @@ from keras_transformer.layers.log_mel import LogMel
 from keras_transformer.layers.positions import PositionEncoding
 from keras_transformer.layers.subsampling import Subsampling
 from keras_transformer.model.assets import TextAssets
+from keras_transformer.model.options import DecodingOptions
 from keras_transformer.model.seq2seq import Seq2Seq
 from keras_transformer.pretrained import bart
 from keras_transformer.pretrained.byte_pairs import read_byte_pairs
 from keras_transformer.pretrained.checkpoint import Checkpoint, Settings
 from keras_transformer.pretrained.generation import Generation
 from keras_transformer.pretrained.name_table import NameTable
-from keras_transformer.requests.options import DecodingOptions
 from keras_transformer.speech.instruction import DETECT, Instruction
 
 ARCHITECTURES = ("WhisperForConditionalGeneration", "WhisperModel")

@@ -5,10 +5,14 @@ import numbers
 from typing import Any
 
 from keras_transformer.backend.tensors import Tensor
-from keras_transformer.decoding.engine import LENGTH_ALLOWANCE, PROMPT_ALLOWANCE
 from keras_transformer.decoding.replay.replay import Replay
 from keras_transformer.errors import InputError
-from keras_transformer.requests.options import LONGEST, DecodingOptions
+from keras_transformer.requests.options import (
+    LENGTH_ALLOWANCE,
+    LONGEST,
+    PROMPT_ALLOWANCE,
+    RequestOptions,
+)
 from keras_transformer.requests.rows import Ledger
 
 # The most rows that a server merges. A request's limits hold this many of the worst rows, so that
@@ -18,7 +22,6 @@ WORK_BUDGET = 30
 
 _NONE = 2**31 - 1
 _ROWS, _TEXT_BYTES, _WORK = 8192, 2**23, 2**21
-_RECORDINGS = 128  # In a request. Each costs a whole window of sound, however short it is.
 _BYTES_PER_TOKEN = 16  # Over three times that of ordinary text.
 _ATTENTION_SPAN = 128  # About the length at which attention has doubled a token's cost.
 _LEAST_OUTPUT = 256
@@ -46,13 +49,19 @@ class Limits:
     work_budget: float | None = None  # See `allowed_lengths`.
 
     @classmethod
-    def for_python(cls, replay: Replay, source_tokens: int | None) -> "Limits":
+    def for_python(cls, source_tokens: int | None, output_tokens: int | None) -> "Limits":
         """A program that waits for its own call needs only the limits on a row."""
-        output = replay.max_output_length or LONGEST
-        return cls(_BYTES_PER_TOKEN * LONGEST, source_tokens or _NONE, output)
+        return cls(_BYTES_PER_TOKEN * LONGEST, source_tokens or _NONE, output_tokens or LONGEST)
 
     @classmethod
-    def for_server(cls, replay: Replay, options: DecodingOptions, work_budget: float) -> "Limits":
+    def for_server(
+        cls,
+        options: RequestOptions,
+        work_budget: float,
+        most_output: int | None,
+        most_rows: int | None,
+    ) -> "Limits":
+        """`most_rows` is for a model whose every row costs as much as the worst."""
         if not (isinstance(work_budget, numbers.Real) and 1 <= work_budget <= 1e6):
             raise InputError(
                 f"`work_budget` must be from 1 to 1,000,000. Received: {work_budget!r}"
@@ -61,17 +70,16 @@ class Limits:
         # At least the search's default cap, so that the limit never lowers it.
         default = max(source * options.max_length_ratio, options.min_length) + PROMPT_ALLOWANCE
         output = options.max_length or max(default, _LEAST_OUTPUT)
-        output = int(min(output, replay.max_output_length or LONGEST))
+        output = int(min(output, most_output or LONGEST))
         text_bytes = _BYTES_PER_TOKEN * max(source, output // 4, _LEAST_OUTPUT)
-        hears = replay.source.front_end is not None
-        worst_rows = _RECORDINGS if hears else MERGED_ROWS
-        if options.split_sentences:  # A row's bytes can then fill many sources.
+        worst_rows = most_rows or MERGED_ROWS
+        if options.splits_rows:  # A row's bytes can then fill many sources.
             worst_rows *= text_bytes // source
         return cls(
             text_bytes=text_bytes,
             source_tokens=source,
             output_tokens=output,
-            request_rows=_RECORDINGS if hears else _ROWS,
+            request_rows=most_rows or _ROWS,
             request_bytes=max(_TEXT_BYTES, MERGED_ROWS * text_bytes),
             request_work=max(_WORK, worst_rows * work(source + output)),
             work_budget=work_budget,
@@ -93,7 +101,7 @@ class Limits:
 
 def allowed_lengths(
     replay: Replay,
-    options: DecodingOptions,
+    options: RequestOptions,
     work_budget: float,
     lengths: Tensor,
     caps: Tensor,
@@ -104,6 +112,7 @@ def allowed_lengths(
 
     A row pays for itself, so no client's answer depends on the rows that it is merged with. On top,
     a request gets a floor. Up to `MERGED_ROWS` rows each get the same part of it; more share it.
+    Whatever that comes to, the usual budget lets a source reach its default length cap.
 
     Args:
         lengths: Of the sources or prompts.
@@ -121,7 +130,9 @@ def allowed_lengths(
     def cost(steps: Any, read: Any) -> Any:  # A step attends to the source and to the output.
         return steps * (1 + (read + steps) / span)
 
-    if replay.source.takes_ids:
+    ordinary = 0.0
+    if replay.source.takes_ids:  # Only the tokens that were paid for count: a byte can become many.
+        ordinary = xp.minimum(lengths, size) * options.max_length_ratio + LENGTH_ALLOWANCE
         size *= max(options.max_length_ratio / 2, 1)
     else:  # The size of a prompt or of features says little about what an ordinary row costs.
         size += cost(caps, lengths)
@@ -131,6 +142,7 @@ def allowed_lengths(
 
     linear = lengths + span  # The steps that cost just that are the root of a quadratic.
     steps = (xp.sqrt(linear * linear + 4 * span * budget) - linear) / 2
+    steps = xp.maximum(steps, ordinary * min(work_budget / WORK_BUDGET, 1))
     least = options.min_length + (LENGTH_ALLOWANCE if options.min_length > 1 else 1)
     return xp.maximum(xp.array(xp.minimum(steps, 2.0 * LONGEST), "int32") + prefix, int(least))
 

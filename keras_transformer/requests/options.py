@@ -1,17 +1,17 @@
-"""How to decode."""
+"""The options that every request has."""
 
 import dataclasses
 import difflib
 import math
 import numbers
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Self
 
 from keras_transformer.errors import InputError, check_choice, check_positive
-from keras_transformer.translation.glossary import as_terms
-from keras_transformer.translation.spans import SCRIPTS
 
 LONGEST = 65_536  # Tokens in a source or an output.
+LENGTH_ALLOWANCE = 10  # What a default length cap adds.
+PROMPT_ALLOWANCE = 64  # A prompt's length says nothing about its continuation's.
 # Far above real use. Time and memory grow with each, and a slip of the finger must not use them up.
 _MOST = {
     "beam_size": 256,
@@ -21,56 +21,12 @@ _MOST = {
     "no_repeat_ngram_size": 64,
 }
 _MOST_STOP_BYTES = 256
-TEXT_STEPS = ("split_sentences", "match_case", "protect_spans")  # The options that work on text.
+GREEDY: dict[str, Any] = {"beam_size": 1, "temperature": None, "top_k": None, "top_p": None}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class DecodingOptions:
-    """The keyword arguments of `generate`, `translate` and `export`.
-
-    Setting any of `temperature`, `top_k` and `top_p` samples in place of searching.
-
-    Attributes:
-        beam_size: Hypotheses kept alive per sentence, up to 256; 1 is greedy search.
-        n_best: Hypotheses returned per sentence; when sampling, up to 1,024 independent samples.
-        length_penalty: The exponent of the length term that divides a summed log-probability.
-            Higher favours longer output.
-        length_formula: That term's base: `"gnmt"` is (5 + length) / 6, `"plain"` is the length.
-        stop_rule: When a sentence's beam search ends. `"proven"`: when no better output can
-            follow. The others are transformers' rules, which pretrained models are tuned for; both
-            wait until `beam_size` hypotheses have ended. `"when_full"` stops then, and
-            `"when_behind"` once the best live one, scored as it stands, is behind them all.
-        max_length: The most tokens to generate, the end token included, up to 65,536. By default,
-            each sentence gets `max_length_ratio` times its source's length, plus 10.
-        max_length_ratio: See `max_length`.
-        min_length: The fewest tokens before the end token.
-        max_source_length: Source text is cut to this many tokens, and always to 65,536.
-            A source loses its end, and a prompt its start. Features are counted in frames, and left
-            at 512 their limit follows the model.
-        banned_tokens: Ids never to emit.
-        no_repeat_ngram_size: Forbids any run of this many tokens from occurring twice; up to 64.
-        repetition_penalty: Multiplies the log-probability of a token that has already occurred.
-        stop: Strings, of up to 256 bytes in all. An output ends as soon as it holds one, and its
-            text is cut before it.
-        split_sentences: Translates each sentence of a text by itself, and keeps its line breaks,
-            indents and bullets. The lengths above then hold for each sentence.
-        match_case: A sentence in capitals or in Title Case is read in lower case, and answered in
-            its own case.
-        protect_spans: Numbers, addresses, `{names}`, tags and emoji are given to the model as
-            placeholders, and put back unchanged. The model must have been trained with `augment`.
-        source_scripts: Those of the source's language, such as `("Latin",)`. With `protect_spans`,
-            words in any other come through unchanged.
-        source_signs: Its punctuation and symbols, as one string. Any others come through likewise.
-        glossary: A dict from source terms, in any case, to the target terms that they must become.
-            It needs `protect_spans`.
-        temperature: Divides log-probabilities before sampling. 0 is greedy search, whatever the
-            beam's size, `top_k` and `top_p`.
-        top_k: Samples among this many likeliest tokens.
-        top_p: Samples among the fewest likeliest tokens whose probability reaches this.
-        seed: Makes sampling repeatable.
-        language: For Whisper, what is spoken, such as `"de"`. `"auto"` detects it in each file.
-        task: For Whisper, `"transcribe"`, or `"translate"` to write English.
-    """
+class RequestOptions:
+    """`DecodingOptions` describes these, and adds those of the steps on text and sound."""
 
     beam_size: int = 4
     n_best: int = 1
@@ -85,18 +41,10 @@ class DecodingOptions:
     no_repeat_ngram_size: int | None = None
     repetition_penalty: float = 1.0
     stop: tuple[str, ...] = ()
-    split_sentences: bool = False
-    match_case: bool = False
-    protect_spans: bool = False
-    source_scripts: tuple[str, ...] = ()
-    source_signs: str = ""
-    glossary: Any = ()
     temperature: float | None = None
     top_k: int | None = None
     top_p: float | None = None
     seed: int | None = None
-    language: str | None = None
-    task: str | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "banned_tokens", tuple(map(int, self.banned_tokens)))
@@ -117,7 +65,6 @@ class DecodingOptions:
             raise InputError(
                 f"temperature=0 is greedy search, with one output. Received: n_best={self.n_best}"
             )
-        self._check_text_steps()
         for name, most in _MOST.items():
             self._check_range(name, -1, most, f"at most {most:,}")
         if self.n_best > self.beam_size and not self.samples:
@@ -125,28 +72,6 @@ class DecodingOptions:
                 f"n_best={self.n_best} needs a beam at least as wide. "
                 f"Received: beam_size={self.beam_size}"
             )
-
-    def _check_text_steps(self) -> None:
-        object.__setattr__(self, "source_scripts", tuple(self.source_scripts))
-        object.__setattr__(self, "glossary", as_terms(self.glossary))
-        for script in self.source_scripts:
-            check_choice("source_scripts", script, SCRIPTS)
-        for name in TEXT_STEPS:
-            check_choice(name, getattr(self, name), (False, True))
-            if self.stop and getattr(self, name):
-                raise InputError(
-                    f"`stop` ends the model's own output, which `{name}` rewrites. Choose one."
-                )
-        if self.glossary and not self.protect_spans:
-            raise InputError(
-                "A glossary needs `protect_spans`, and a model that has learned its placeholders. "
-                "`train --augment` makes one, also with --init from this model."
-            )
-
-    @property
-    def works_on_text(self) -> bool:
-        """Whether a text is rewritten before the model reads it."""
-        return any(getattr(self, name) for name in TEXT_STEPS)
 
     def _check_range(self, name: str, above: float, at_most: float, words: str = "") -> None:
         value = getattr(self, name)
@@ -161,7 +86,12 @@ class DecodingOptions:
         given = (self.temperature, self.top_k, self.top_p)
         return self.temperature != 0 and any(value is not None for value in given)
 
-    def replace(self, **changes: Any) -> "DecodingOptions":
+    @property
+    def splits_rows(self) -> bool:
+        """Whether a step makes many sources of one row."""
+        return False
+
+    def replace(self, **changes: Any) -> Self:
         """A copy with some options changed."""
         names = [field.name for field in dataclasses.fields(self)]
         for name in sorted(changes.keys() - names):
@@ -170,13 +100,9 @@ class DecodingOptions:
             raise InputError(f"`{name}` is not a decoding option. {hint}")
         return dataclasses.replace(self, **changes)
 
-
-GREEDY: dict[str, Any] = {"beam_size": 1, "temperature": None, "top_k": None, "top_p": None}
-
-
-def spelled_out(options: DecodingOptions) -> DecodingOptions:
-    """The same search, with `temperature=0` written as a beam of 1."""
-    return options.replace(**GREEDY) if options.temperature == 0 else options
+    def spelled_out(self) -> Self:
+        """The same search, with `temperature=0` written as a beam of 1."""
+        return self.replace(**GREEDY) if self.temperature == 0 else self
 
 
 def _stop_strings(given: Any) -> tuple[str, ...]:

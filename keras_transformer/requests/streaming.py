@@ -9,10 +9,10 @@ import numpy as np
 from keras_transformer.decoding.runner import Runner
 from keras_transformer.decoding.search.task import State, is_possible
 from keras_transformer.errors import DecodingWarning
-from keras_transformer.requests.options import DecodingOptions
+from keras_transformer.requests.options import RequestOptions
 from keras_transformer.requests.request import Pipeline, Request
-from keras_transformer.requests.writing import written
-from keras_transformer.status import Reply
+from keras_transformer.requests.stops import written
+from keras_transformer.status import Reply, Status
 
 
 class Stream:
@@ -23,18 +23,27 @@ class Stream:
         reply: The whole answer, once the last piece has come.
     """
 
+    status: int
     reply: Reply
 
     def __init__(
-        self, pipeline: Pipeline, runner: Runner, request: Request, options: DecodingOptions
+        self, pipeline: Pipeline, runner: Runner, request: Request, options: RequestOptions
     ) -> None:
         self._pipeline, self._runner, self._options = pipeline, runner, options
-        self._job, _, self._ledger = pipeline.prepare(request, options)
-        self.status = int(self._ledger.status[0])
+        seen, _ = pipeline.rewritten(request, options)
+        # A text that a step rewrites comes in one piece: only a whole answer can be written back.
+        self._at_once = seen is not request and list(seen.source[0]) != list(request.source[0])
+        if self._at_once:
+            (self.reply,) = pipeline.answer(request, options, as_text=True).replies()
+            self.status = self.reply.status
+        else:
+            self._job, _, self._ledger = pipeline.prepare(request, options)
+            self.status = Status(self._ledger.status[0])
 
     def __iter__(self) -> Iterator[str]:
         shown = ""
-        for text in self._texts():
+        texts = [self.reply.translations[0].text] if self._at_once else self._texts()
+        for text in texts:
             if text.startswith(shown) and len(text) > len(shown):
                 yield text[len(shown) :]
                 shown = text
@@ -45,10 +54,11 @@ class Stream:
     def _texts(self) -> Iterator[str]:
         """What is certain after each step, and then the whole answer."""
         job, options = self._job, self._options
+        search = self._pipeline.intake.search_options(options)
         if not self._ledger.wanted[0]:
-            outcome = self._runner.search(job, options)  # Of no rows.
+            outcome = self._runner.search(job, search)  # Of no rows.
         else:
-            for state, outcome in self._runner.search_in_steps(job, options):  # noqa: B007
+            for state, outcome in self._runner.search_in_steps(job, search):  # noqa: B007
                 if state.unfinished[0]:
                     yield self._settled_text(state)
         answer = self._pipeline.conclude(job, outcome, self._ledger, options, as_text=True)
@@ -56,12 +66,12 @@ class Stream:
         yield self.reply.translations[0].text
 
     def _settled_text(self, state: State) -> str:
-        pipeline, stops = self._pipeline, self._options.stop
+        tokenizer, stops = self._pipeline.intake.tokenizer, self._options.stop
         prompt = int(np.max(self._job.rows.get("prompt_length", 0)))
         tokens = np.array([[_settled_tokens(state)[prompt:]]], "int32")
-        if tokens.size < len(pipeline.tokenizer.target_start):  # Only a whole opening is hidden.
+        if tokens.size < len(tokenizer.target_start):  # Only a whole opening is hidden.
             return ""
-        text = written(tokens, pipeline.tokenizer, pipeline.strings, stops)[0, 0].decode()
+        text = written(tokens, tokenizer, self._pipeline.strings, stops)[0, 0].decode()
         return _before_any_stop(text.rstrip("\ufffd"), stops)  # U+FFFD may be half a character.
 
 

@@ -14,16 +14,14 @@ import regex
 from keras import ops
 
 from keras_transformer.backend.tensors import Tensor, library_of
-from keras_transformer.tokenizers.base import BaseTokenizer, text_list
+from keras_transformer.errors import text_rows
+from keras_transformer.tokenizers.base import BaseTokenizer
 
 MARK = "\0"  # No text holds one once it has been read, so it can show where to cut.
 
 
-def as_strings(texts: Iterable[str]) -> np.ndarray:
-    """A lone surrogate goes on as the invalid UTF-8 that it is."""
-    texts = texts if isinstance(texts, str | bytes) else list(texts)
-    text_list(texts)  # Refuses what is not a list of strings.
-    return np.array([text.encode(errors="surrogatepass") for text in texts], object)
+def as_strings(texts: Iterable[str], name: str = "texts") -> np.ndarray:
+    return np.array(text_rows(texts, name), object)
 
 
 def literal(text: str) -> str:

@@ -11,9 +11,9 @@ from keras_transformer.backend import loops
 from keras_transformer.backend.tensors import Tensor
 from keras_transformer.decoding.replay.inputs import pad_rows
 from keras_transformer.errors import ExportError
+from keras_transformer.model.options import DecodingOptions
 from keras_transformer.model.seq2seq import Seq2Seq
 from keras_transformer.model.speech import read_wav
-from keras_transformer.requests.options import DecodingOptions
 from keras_transformer.status import Status
 
 Arrays = dict[str, np.ndarray]
@@ -51,7 +51,7 @@ def _source(model: Seq2Seq, options: DecodingOptions, inputs: Arrays) -> Arrays:
     replay = model.replay
     if (front_end := replay.source.front_end) is not None:
         return {"source": read_wav(inputs["audio"][0], front_end.sample_rate)[None]}
-    if replay.decoder_only or model.source_tokenizer is None:
+    if not replay.source.takes_ids or model.source_tokenizer is None:
         return replay.sample
     texts = [text.decode() for text in inputs["text"]]
     ids = [ids for ids, _ in model.translator.source_ids(texts, options)]
@@ -66,7 +66,7 @@ def _labels(
         rows = [row[row != model.pad_id] for row in answers["tokens"]]
     else:
         texts = [text.decode(errors="replace") for text in answers["text"]]
-        instruction = model.replay.instruction.ids(options)
+        instruction = model.intake.instruction.ids(options)
         rows = [[*instruction, *ids, model.end_id] for ids in model.tokenizer.encode(texts)]
     most = min(_MOST_TOKENS, model.replay.max_target_length or _MOST_TOKENS)
     labels = pad_rows([row[:most] for row in rows], model.pad_id, "int32")

@@ -183,7 +183,7 @@ def _sample_source(model: Seq2Seq, plan: Plan) -> Arrays:
         return {"text": as_strings(_TEXTS if plan.merges else _TEXTS[:1])}
     if (front_end := replay.source.front_end) is not None:
         return {"audio": np.array([hum(front_end.sample_rate)], object)}
-    if replay.decoder_only:
+    if not replay.source.inputs:
         return {"prompt": np.array([[model.end_id], [model.pad_id]], "int32")}
     limit = plan.limits.source_tokens
     return replay.sample | {name: replay.sample[name][:, :limit] for name in replay.source.timed}

@@ -20,11 +20,12 @@ from keras import ops
 
 from keras_transformer.decoding.replay.replay import Replay
 from keras_transformer.errors import DataWarning, ExportError, InputError
+from keras_transformer.model.options import DecodingOptions
 from keras_transformer.model.seq2seq import Seq2Seq
 from keras_transformer.paths import PARTIAL, sync
-from keras_transformer.requests.options import TEXT_STEPS, DecodingOptions
 from keras_transformer.tokenizers.base import BaseTokenizer
 from keras_transformer.tokenizers.keras_nlp import KerasNLPTokenizer
+from keras_transformer.translation.options import TEXT_STEPS
 
 SETTINGS = "translation.json"
 

@@ -10,9 +10,9 @@ import keras
 
 from keras_transformer.errors import InputError
 from keras_transformer.model.assets import TextAssets
+from keras_transformer.model.options import DecodingOptions
 from keras_transformer.model.seq2seq import Seq2Seq
 from keras_transformer.requests.limits import Limits
-from keras_transformer.requests.options import DecodingOptions, spelled_out
 from keras_transformer.serving.files import DEFAULT, SIGNATURES
 from keras_transformer.speech.recordings import MOST_BYTES
 
@@ -57,7 +57,7 @@ class Plan:
             default=default,
             ranked=default.replace(n_best=n_best, **_NO_SAMPLING),
             sampled=_sampled(default, sampling),
-            limits=Limits.for_server(model.replay, default, work_budget),
+            limits=translator.server_limits(default, work_budget),
             # A server fails all the rows that it merges if their arrays differ in shape.
             merges=model.replay.verdict.ignores_padding and reads_text,
             xla=xla,
@@ -101,7 +101,7 @@ def _sampled(default: DecodingOptions, sampling: Mapping[str, Any] | None) -> De
         return default if default.samples else default.replace(**_SAMPLING)
     if sampling.keys() - _NO_SAMPLING.keys() or all(value is None for value in sampling.values()):
         raise InputError(f"`sampling` sets {list(_NO_SAMPLING)}. Received: {sampling!r}")
-    return spelled_out(default.replace(**{**_NO_SAMPLING, **sampling}))
+    return default.replace(**{**_NO_SAMPLING, **sampling}).spelled_out()
 
 
 def _architecture(model: Seq2Seq) -> dict[str, Any]:

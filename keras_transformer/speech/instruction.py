@@ -2,14 +2,16 @@
 
 import dataclasses
 
-import numpy as np
-from keras import ops
-
-from keras_transformer.backend.tensors import Tensor
 from keras_transformer.errors import InputError
-from keras_transformer.requests.options import DecodingOptions
+from keras_transformer.requests.options import RequestOptions
 
 DETECT = "auto"  # As a `language`, it undoes the model's own.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SpeechOptions(RequestOptions):
+    language: str | None = None
+    task: str | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,7 +34,7 @@ class Instruction:
     def __len__(self) -> int:
         return len(self.rest) + (2 if self.languages else 0)
 
-    def ids(self, options: DecodingOptions) -> tuple[int, ...]:
+    def ids(self, options: SpeechOptions) -> tuple[int, ...]:
         """A language that is to be detected has the first language's id for now."""
         self.check(options)
         if not self.languages:
@@ -40,10 +42,7 @@ class Instruction:
         language = self.languages.get(options.language or DETECT, min(self.languages.values()))
         return (language, self.tasks[options.task or "transcribe"], *self.rest)
 
-    def detects(self, options: DecodingOptions) -> bool:
-        return bool(self.languages) and options.language in (None, DETECT)
-
-    def check(self, options: DecodingOptions) -> None:
+    def check(self, options: SpeechOptions) -> None:
         known = {"language": [DETECT, *sorted(self.languages or ["en"])]}
         known["task"] = list(self.tasks or ["transcribe"])
         for name, values in known.items():
@@ -55,19 +54,6 @@ class Instruction:
                 listed = ", ".join(values)
                 raise InputError(f"This model's `{name}` is one of {listed}. Received: {value!r}")
 
-    def choices(self, options: DecodingOptions, zeros: Tensor) -> dict[str, Tensor]:
-        """What a job's rows gain if each is to detect its language: the ids to choose among."""
-        if not self.detects(options):
-            return {}
-        return {"languages": zeros[:, None] + np.array(list(self.languages.values()), "int32")}
-
-    def for_scoring(self, options: DecodingOptions, zeros: Tensor) -> dict[str, Tensor]:
-        """What the rows of a job of labels gain."""
-        ids = np.array(self.ids(options), "int32")
-        return {"instruction": zeros[:, None] + ids, **self.choices(options, zeros)} if self else {}
-
-
-def with_language(ids: Tensor, first_logits: Tensor, languages: Tensor) -> Tensor:
-    """`[batch, time]` ids that begin with each row's likeliest language."""
-    best = ops.argmax(ops.take_along_axis(first_logits, languages, axis=1), axis=1, keepdims=True)
-    return ops.concatenate([ops.take_along_axis(languages, best, axis=1), ids[:, 1:]], axis=1)
+    def choices(self, options: SpeechOptions) -> tuple[int, ...]:
+        """The languages' ids, if the model is to choose among them."""
+        return tuple(self.languages.values()) if options.language in (None, DETECT) else ()

@@ -6,10 +6,10 @@ from typing import Any
 from keras_transformer.data.corpus.plain_text import END, PlainText, split
 from keras_transformer.data.dataset import by_epoch
 from keras_transformer.data.packing import TextBatches
-from keras_transformer.decoding.engine import PROMPT_ALLOWANCE
 from keras_transformer.errors import InputError, check_positive
+from keras_transformer.model.options import DecodingOptions
 from keras_transformer.model.seq2seq import Seq2Seq
-from keras_transformer.requests.options import LONGEST, DecodingOptions
+from keras_transformer.requests.options import LONGEST, PROMPT_ALLOWANCE
 from keras_transformer.tokenizers.sentencepiece import Tokenizer
 from keras_transformer.training.preparation import held_to_its_text
 from keras_transformer.training.recipe import AUTO, CHOICES, Recipe

@@ -66,7 +66,7 @@ class Synthesis:
         several = given if isinstance(given, list | tuple) else [given]
         models = [x if isinstance(x, Seq2Seq) else load_model(x) for x in several]
         model = models[0] if len(models) == 1 else Ensemble(models)
-        if model.tokenizer is None or model.source_tokenizer is None or model.replay.decoder_only:
+        if not model.intake.translates:
             raise InputError(f"`{name}` must translate from text to text.")
         translator = _Translator(model)
         self.record[name] = translator.digest

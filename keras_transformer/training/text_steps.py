@@ -3,7 +3,7 @@
 import random
 from collections.abc import Callable, Iterable
 
-from keras_transformer.requests.options import DecodingOptions
+from keras_transformer.model.options import DecodingOptions
 from keras_transformer.requests.strings import MARK, Strings, as_strings, compiled
 from keras_transformer.training.recipe import AUTO, CHOICES, Recipe
 from keras_transformer.translation import spans

@@ -1,11 +1,10 @@
 """Rows of running text: cut into a row for each sentence, and put together again afterwards."""
 
-from typing import Any
-
 from keras_transformer.backend.tensors import Tensor
 from keras_transformer.decoding.search.task import IMPOSSIBLE, is_possible
 from keras_transformer.requests.limits import MERGED_ROWS
 from keras_transformer.requests.reading import Text, TextReader
+from keras_transformer.requests.request import Answer, Request
 from keras_transformer.requests.strings import MARK
 from keras_transformer.status import Status
 from keras_transformer.translation.sentences import margins, marked, unmarked
@@ -20,15 +19,12 @@ _NOTES = (Status.SPAN_MISPLACED, Status.UNKNOWN_TEXT, Status.OVER_BUDGET, Status
 class Passages:
     """Reads a request's texts into the reader's ledger, and if it `splits`, finds their sentences.
 
-    Attributes:
-        sentences: Those of all rows, in order. Every row has one at least, which may be blank.
-        crowd: For each sentence, its `Ledger.crowd`. A row's sentences share that row's floor.
-        sent: For each sentence, the bytes that its client sent.
+    Every row has one sentence at least, which may be blank.
     """
 
     def __init__(self, text: Text, reader: TextReader, splits: bool) -> None:
         self._reader, self._ledger, self._strings = reader, reader.ledger, reader.strings
-        ledger, strings, xp = self._ledger, self._strings, self._ledger.xp
+        ledger, strings = self._ledger, self._strings
         most = min(reader.limits.request_rows // MERGED_ROWS, _MOST_SENTENCES)
         clean, too_long = reader.cleaned(text, strips=not splits)
         self._cut = cut = strings.cut(marked(clean, strings) if splits else clean, most)
@@ -37,43 +33,47 @@ class Passages:
 
         blank = strings.slice(cut.pieces, 0 * cut.owners, 0 * cut.owners)
         parts = margins(cut.pieces, strings) if splits else (blank, cut.pieces, blank)
-        self._before, self.sentences, self._after = parts
-        counts = cut.totals(xp.ones_like(cut.owners))
-        self.crowd = cut.for_each(counts) * xp.maximum(ledger.count, MERGED_ROWS)
-        self.sent = strings.sizes(strings.replace(self.sentences, "\ufffd", "?"))
+        self._before, self._sentences, self._after = parts
 
-    def for_each(self, of_rows: Tensor) -> Tensor:
-        """A row's setting holds for each of its sentences."""
-        return None if of_rows is None else self._cut.for_each(of_rows)
+    def request(self, rows: Request) -> Request:
+        """A row for each sentence, with its own row's settings."""
+        ledger, cut, strings = self._ledger, self._cut, self._strings
+        settings = rows.max_length, rows.length_penalty, rows.n_best
+        counts = cut.totals(ledger.xp.ones_like(cut.owners))
+        return Request(
+            Text(self._sentences),
+            None if rows.target is None else self._for_the_first(rows.target),
+            cut.for_each(rows.seed) + cut.places * _SEED_STRIDE,
+            *(None if setting is None else cut.for_each(setting) for setting in settings),
+            # A row's sentences share that row's floor of work.
+            crowd=cut.for_each(counts) * ledger.xp.maximum(ledger.count, MERGED_ROWS),
+            sent=strings.sizes(strings.replace(self._sentences, "\ufffd", "?")),
+        )
 
-    def seeds(self, of_rows: Tensor) -> Tensor:
-        return self.for_each(of_rows) + self._cut.places * _SEED_STRIDE
-
-    def for_the_first(self, prefix: Text) -> Tensor:
+    def _for_the_first(self, prefix: Text) -> Text:
         """A row's prefix goes to its first sentence, and the others get a blank one."""
         clean, too_long = self._reader.cleaned(prefix, strips=True)
         self._ledger.refuse(too_long, Status.BAD_INPUT)
-        worded = self._strings.sizes(self.sentences) > 0
-        return self._strings.only(self.for_each(clean), worded & (self._cut.before(worded) == 0))
+        cut, worded = self._cut, self._strings.sizes(self._sentences) > 0
+        return Text(self._strings.only(cut.for_each(clean), worded & (cut.before(worded) == 0)))
 
-    def joined(self, texts: Tensor, scores: Tensor, truncated: Tensor, status: Tensor) -> Any:
-        """From the parts of an `Answer` for the sentences to those of one for the rows.
+    def joined(self, answer: Answer) -> Answer:
+        """From the sentences' answer to that of the rows.
 
         A row's n-th best holds each sentence's n-th best, and its score is the sum of theirs.
         """
         ledger, strings, xp, cut = self._ledger, self._strings, self._ledger.xp, self._cut
+        texts, scores, truncated, status = answer
         self._hand_up(status)
         before = strings.take(["", MARK], xp.minimum(cut.places, 1)) + self._before
         texts = cut.joined(before[:, None] + texts + self._after[:, None])
         texts = xp.reshape(unmarked(xp.reshape(texts, [-1]), strings), [-1, scores.shape[1]])
         # A list that the search could not fill for one sentence ends in blanks for its row.
         filled = ~cut.in_any(~is_possible(scores))
-        texts, scores = (
-            strings.only(texts, filled),
-            xp.where(filled, cut.totals(scores), IMPOSSIBLE),
-        )
+        texts = strings.only(texts, filled)
+        scores = xp.where(filled, cut.totals(scores), IMPOSSIBLE)
         texts, scores, truncated = ledger.chosen((texts, scores, cut.in_any(truncated)))
-        return (
+        return Answer(
             ledger.spread(texts, b""),
             ledger.spread(scores),
             ledger.spread(truncated, False),
@@ -82,7 +82,7 @@ class Passages:
 
     def _hand_up(self, status: Tensor) -> None:
         """What befell any sentence befell its row, which is never answered in part unannounced."""
-        unread = (status == int(Status.EMPTY)) & (self._strings.sizes(self.sentences) > 0)
+        unread = (status == int(Status.EMPTY)) & (self._strings.sizes(self._sentences) > 0)
         status = self._ledger.xp.where(unread, int(Status.UNKNOWN_TEXT), status)
         for note in _NOTES:
             self._ledger.note(self._cut.in_any(status == int(note)), note)

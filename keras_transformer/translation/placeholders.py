@@ -7,10 +7,10 @@ does not place it, it goes to the end of the sentence, and the row's status says
 import numpy as np
 
 from keras_transformer.backend.tensors import Tensor, library_of
-from keras_transformer.requests.options import DecodingOptions
 from keras_transformer.requests.strings import MARK, Cut, Strings, running_total, sums_by
 from keras_transformer.translation import glossary, spans
 from keras_transformer.translation.case import Case, capitalized
+from keras_transformer.translation.options import TextOptions
 
 _DIGITS = tuple(str(number + 1) for number in range(spans.NUMBERS))
 _PIECES_PER_TOKEN = 8  # A sentence with more is far over the limit on its tokens.
@@ -29,7 +29,7 @@ class Placeholders:
     """
 
     def __init__(
-        self, sentences: Tensor, options: DecodingOptions, most_tokens: int, strings: Strings
+        self, sentences: Tensor, options: TextOptions, most_tokens: int, strings: Strings
     ) -> None:
         self._strings, self._options, self._xp = strings, options, library_of(sentences)
         self._pattern = spans.span_pattern(options.source_scripts, options.source_signs)

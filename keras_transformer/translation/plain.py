@@ -1,10 +1,10 @@
 """Sentences as people write them are made plain for the model, and its answers made like them."""
 
 from keras_transformer.backend.tensors import Tensor, library_of
-from keras_transformer.requests.options import DecodingOptions
 from keras_transformer.requests.strings import Strings
 from keras_transformer.status import Status
 from keras_transformer.translation.case import Case
+from keras_transformer.translation.options import TextOptions
 from keras_transformer.translation.placeholders import Placeholders
 
 
@@ -19,7 +19,7 @@ class Plain:
         self,
         sentences: Tensor,
         prefixes: Tensor,
-        options: DecodingOptions,
+        options: TextOptions,
         most_tokens: int,
         strings: Strings,
     ) -> None:

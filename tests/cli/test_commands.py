@@ -107,7 +107,7 @@ def test_n_lines_in_give_n_lines_out_and_a_long_one_is_reported(run):
         "translate model.keras --max-source-length 3", "\r\n".join(lines).encode("utf-16")
     )
     assert (status, out) == (0, "zwei eins\n\ndrei vier\nfünf eins\n\nvier\n")
-    assert err == "warning: line 4 is too long, and was cut to 3 tokens\n"
+    assert err == "warning: line 4 was cut to 3 tokens (--max-source-length)\n"
 
 
 def test_n_best_prints_json_lines(run):

@@ -7,8 +7,9 @@ import numpy as np
 from keras import ops, tree
 
 import keras_transformer as kt
-from keras_transformer.decoding.engine import search, task_rows, width_of
+from keras_transformer.decoding.engine import search
 from keras_transformer.decoding.search.task import Task
+from keras_transformer.requests.intake import Intake
 from keras_transformer.requests.rows import Ids
 from keras_transformer.speech.instruction import Instruction
 from tests.reference import log_softmax
@@ -18,12 +19,12 @@ VOCAB = 5
 
 
 def make_task(options, seeds, forced=None, **own):
-    no_model = types.SimpleNamespace(
-        decoder_only=False, max_target_length=None, adds_start=True, instruction=Instruction()
-    )
-    rows = task_rows(no_model, options, 0 * seeds, forced, seeds) | own
-    tensors = tree.map_structure(ops.convert_to_tensor, rows)
-    return Task(options, PAD, START, END, int(rows["max_length"].max()), **tensors)
+    no_source = types.SimpleNamespace(takes_ids=False)
+    no_model = types.SimpleNamespace(source=no_source, max_target_length=None)
+    intake = Intake(no_model, None, None, Instruction())
+    rows = intake.search_rows(options, 0 * seeds, forced, seeds, one_pass=False) | own
+    tensors, capacity = tree.map_structure(ops.convert_to_tensor, rows), rows["max_length"].max()
+    return Task(intake.search_options(options), PAD, START, END, int(capacity), **tensors)
 
 
 class Chain:
@@ -57,7 +58,7 @@ class Chain:
         task = make_task(
             options, seeds, forced, max_length=caps, stop_length=np.minimum(caps, stops or caps)
         )
-        rows = ops.convert_to_tensor(np.repeat(sentences, width_of(options)).astype("int32"))
+        rows = ops.convert_to_tensor(np.repeat(sentences, task.options.width).astype("int32"))
         outcome = search(step, (rows, rows * 0), task, task.capacity)
         found, self.steps_needed = tree.map_structure(ops.convert_to_numpy, outcome)
         return found

@@ -6,7 +6,7 @@ import pytest
 from keras import ops, tree
 
 import keras_transformer as kt
-from keras_transformer.decoding.engine import Job, task_rows
+from keras_transformer.decoding.engine import Job
 from keras_transformer.decoding.replay.inputs import pad_rows
 from keras_transformer.decoding.replay.step import CachedStep
 from keras_transformer.requests.rows import Ids
@@ -37,11 +37,12 @@ def searched(model, forced, one_pass, given=None, **settings):
     """Not compiled, which for so few steps is sooner done."""
     replay, options = model.replay, kt.DecodingOptions(**{"max_length": 3, **settings})
     forced, seeds = Ids.unpadded(pad_rows(forced, -1, "int32"), -1), np.arange(3, dtype="int32")
-    rows = task_rows(replay, options, None, forced, seeds, one_pass) | (given or {})
+    rows = model.intake.search_rows(options, None, forced, seeds, one_pass) | (given or {})
     assert ("read_length" in rows) == one_pass
     job = Job({} if replay.decoder_only else {"source": SOURCE}, rows)
     tensors = tree.map_structure(ops.convert_to_tensor, job)
-    outcome = model.translator.engine.search_whole(tensors, options, 16, options.max_length)
+    search = model.intake.search_options(options)
+    outcome = model.translator.engine.search_whole(tensors, search, 16, options.max_length)
     return tree.map_structure(ops.convert_to_numpy, outcome)
 
 

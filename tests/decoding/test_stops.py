@@ -10,9 +10,8 @@ from keras import ops
 
 import keras_transformer as kt
 from keras_transformer.backend.tensors import INDEX
-from keras_transformer.decoding.search.stops import StopFinder
+from keras_transformer.requests.stops import stop_finder, with_stops_kept, written
 from keras_transformer.requests.strings import Strings
-from keras_transformer.requests.writing import with_stops_kept, written
 from keras_transformer.tokenizers.spelling import Spellings, spellings_of
 from keras_transformer.tokenizers.wrapping import as_tokenizers
 from tests.decoding import chain
@@ -41,7 +40,7 @@ def test_a_stop_is_found_at_the_token_that_completes_it(build):
     runs += [[token] for token in sorted({*itertools.chain(*runs)})]
     rows = [sum((runs[at] for at in rng.choice(len(runs), 30)), [])[:8] for _ in range(200)]
     for stops in (["\n"], [" a"], ["a a", "ab."], ["aab"], ["€"], ["b. a", "é a"]):
-        finder, states = StopFinder(stops, spellings), ops.zeros(len(rows), INDEX)
+        finder, states = stop_finder(stops, spellings).as_tensors(), ops.zeros(len(rows), INDEX)
         for at, tokens in enumerate(np.array(rows, "int32").T, 1):
             states = finder.after(states, ops.convert_to_tensor(tokens))
             texts = tokenizer.decode([row[:at] for row in rows])
@@ -69,7 +68,7 @@ def test_a_stop_is_cut_off_whole_by_a_tokenizer_that_strips():
 
 def test_a_wide_beam_with_stops_equals_exhaustive_search(monkeypatch):
     letters, stops, make_task = [b"", b"a", b"ba", b"", b"c"], ["ab", "cc"], chain.make_task
-    finder = StopFinder(stops, Spellings(letters, letters))
+    finder = stop_finder(stops, Spellings(letters, letters)).as_tensors()
     monkeypatch.setattr(
         chain, "make_task", lambda *x, **k: dataclasses.replace(make_task(*x, **k), stops=finder)
     )

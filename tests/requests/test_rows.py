@@ -45,7 +45,7 @@ def allowed(replay, tokens, work_budget=30, **options):
 
 def test_the_budget_buys_steps_in_proportion_to_a_rows_size(translator):
     tokens = np.random.default_rng(0).integers(1, 513, 8192)
-    for budget in (30, 300):
+    for budget in (300, 3000):
         steps = allowed(translator.replay, tokens, budget)
         cost, next_cost = (n * (1 + (tokens + n) / 128) for n in (steps, steps + 1))
         paid = budget * tokens / 3.75
@@ -53,7 +53,11 @@ def test_the_budget_buys_steps_in_proportion_to_a_rows_size(translator):
 
 
 def test_a_sentence_always_reaches_its_default_cap_and_the_owners_minimum(translator):
-    tokens = np.arange(3, 101).repeat(60)
-    assert (allowed(translator.replay, tokens) >= 2 * tokens + 10).all()
+    tokens = np.arange(1, 4097).repeat(2)
+    for ratio in (2, 5.5):
+        caps = (ratio * tokens).astype(int) + 10
+        assert (allowed(translator.replay, tokens, max_length_ratio=ratio) >= caps).all()
+    assert allowed(translator.replay, [512]) == 1034  # And no further.
+    assert allowed(translator.replay, [512], work_budget=3) < 200
     assert allowed(translator.replay, [1] * 8192, min_length=50).min() > 50
     assert allowed(translator.replay, [1] * 32, max_length=200).min() >= 200

@@ -137,8 +137,8 @@ def test_no_status_is_silent_not_even_one_of_a_later_release(old):
     with pytest.warns(kt.DataWarning) as said:
         assert exported.translate(["0", "99", "1", "2", "99"]) == ["0", "99", "1", "2", "99"]
     assert [str(warning.message) for warning in said] == [
-        "1 text(s) got the status SOURCE_CUT, the first at index 3.",
-        "2 text(s) got the status 99, the first at index 1.",
+        "2 text(s) given the status 99: index 1, 4.",
+        "1 text(s) cut to 512 tokens (`max_source_length`): index 3.",
     ]
     with pytest.raises(kt.InputError, match="a list of strings"):
         exported.translate([1])

@@ -219,5 +219,5 @@ def test_the_command_line_takes_its_flags_to_the_right_signature(version, monkey
     lists = [json.loads(line)["n_best"] for line in run("--n-best", "2").out.splitlines()]
     assert [len(found) for found in lists] == [2, 1] and lists[0][0]["text"] == "zwei eins"
     out, err = run("--max-length", "1")
-    assert out == "zwei\n\n" and "line 1: the output was cut" in err
+    assert out == "zwei\n\n" and "line 1 was truncated" in err
     assert "at most 3" in run("--n-best", "4").err

@@ -3,7 +3,7 @@
 import pytest
 
 import keras_transformer as kt
-from keras_transformer.decoding.engine import Job, task_rows
+from keras_transformer.decoding.engine import Job
 from keras_transformer.serving.runtime.saved_graph import reachable_ops
 from keras_transformer.serving.warm_up import read_warm_up
 from tests.decoding.graphs import around, model_of
@@ -36,13 +36,13 @@ def test_a_search_that_outgrows_its_first_cache_equals_the_ordinary_one():
 
     shape = {"encoder_layers": 1, "decoder_layers": 1, "d_model": 16, "positions": "relative"}
     config = kt.TransformerConfig.preset("tiny", **shape)
-    engine = kt.build_transformer(config, kt.Tokenizer.train(["a b c"])).translator.engine
-    options, one = kt.DecodingOptions(min_length=20), tf.ones(1, tf.int32)  # The first holds 16.
-    job = Job(
-        {"source": tf.constant([[5, 6, 7, 3]])},
-        task_rows(engine.replay, options, 4 * one, None, one),
-    )
-    found, _ = tf.function(lambda x: compiled_search(engine, x, options), autograph=False)(job)
+    model = kt.build_transformer(config, kt.Tokenizer.train(["a b c"]))
+    asked, one = kt.DecodingOptions(min_length=20), tf.ones(1, tf.int32)  # The first holds 16.
+    engine, options = model.translator.engine, model.intake.search_options(asked)
+    rows = model.intake.search_rows(asked, 4 * one, None, one)
+    job, caps = Job({"source": tf.constant([[5, 6, 7, 3]])}, rows), tf.constant([42, 74, 138])
+    search = tf.function(lambda x: compiled_search(engine, caps, x, options), autograph=False)
+    found, _ = search(job)
     expected, _ = engine.search_whole(job, options, None, found.tokens.shape[2])
     assert found.tokens.numpy().tolist() == expected.tokens.numpy().tolist()
     assert found.scores.numpy() == pytest.approx(expected.scores.numpy(), abs=1e-3)

@@ -32,7 +32,6 @@ from keras_transformer.decoding.replay.step import CachedStep, UncachedStep, can
 from keras_transformer.errors import DecodingWarning
 from keras_transformer.layers.embedding import PositionalEmbedding, TokenEmbedding, check_ids
 from keras_transformer.layers.protocol import Decoding
-from keras_transformer.speech.instruction import Instruction
 
 
 class SpecialIds(NamedTuple):
@@ -55,7 +54,6 @@ class Replay:
         logits_index: The place of the logits among the model's outputs.
         sample: A source that the graph is known to take, once it was tried.
         adds_start: Whether a prompt follows the start token, or begins at position 0 itself.
-        instruction: What the decoder is given before every output.
     """
 
     def __init__(
@@ -67,7 +65,6 @@ class Replay:
         self.max_target_length = position_limit(self.graph.target_calls)
         self.sample: Arrays = {}
         self.adds_start = True
-        self.instruction = Instruction()
         self._reads_at_once: bool | None = None
         self._nested = any(is_container(call.operation) for call in outline.calls)
         self._known = keeps_its_mask(self.graph, self.source)
@@ -101,11 +98,6 @@ class Replay:
             source.min_length = source.max_length = source.declared_length
         if target_length and not probe.takes_a_longer_target():
             self._fixed_target, self.max_target_length = True, target_length
-
-    @property
-    def max_output_length(self) -> int | None:
-        """The positions that are left after the instruction."""
-        return self.max_target_length and self.max_target_length - len(self.instruction)
 
     @property
     def decoder_only(self) -> bool:

@@ -30,7 +30,7 @@ from keras_transformer.decoding.search.task import (
 
 def beam_search(step: Step, cache: Any, task: Task) -> Search:
     """Looks for the `n_best` highest-scoring outputs. `loop.py` repeats `advance` until done."""
-    beam, proven = task.options.beam_size, task.options.stop_rule == "proven"
+    beam, proven = task.options.width, task.options.stop_rule == "proven"
 
     def advance(state: State, task: Task) -> State:
         index = state.position

@@ -53,7 +53,7 @@ def ban_tables(task: Task, vocab: int) -> np.ndarray:
     """`[2, vocab]` of zero or impossible: what is always banned, and what is while `too_short`."""
     tables = np.zeros((2, vocab), "float32")
     tables[0, [task.pad_id, *task.options.banned_tokens]] = IMPOSSIBLE
-    tables[1, [task.end_id, *task.blank_ids]] = IMPOSSIBLE
+    tables[1, [task.end_id, *task.options.blank_ids]] = IMPOSSIBLE
     return tables
 
 

@@ -24,7 +24,7 @@ from keras_transformer.decoding.search.task import (
 
 def follow_paths(step: Step, cache: Any, task: Task) -> Search:
     """`n_best` samples for each sentence or, if the options do not sample, the greedy output."""
-    width = task.options.n_best
+    width = task.options.width
 
     def advance(state: State, task: Task) -> State:
         index = state.position
@@ -54,7 +54,7 @@ def follow_paths(step: Step, cache: Any, task: Task) -> Search:
 
 def _draw(logits: Tensor, state: State, task: Task) -> tuple[Tensor, Tensor]:
     """Each path's summed log-probability with its next token, and that token."""
-    width, vocab = task.options.n_best, logits.shape[-1]
+    width, vocab = task.options.width, logits.shape[-1]
     allowed = allowed_log_probs(logits, state, task)  # [batch, width, vocab]
     log_probs, tokens = top_k(allowed, min(task.options.top_k or vocab, vocab))
     gaps = (log_probs - log_probs[:, :, :1]) / task.temperature[:, None, None]

@@ -8,8 +8,6 @@ from keras import ops, tree
 
 from keras_transformer.backend import kernels, loops
 from keras_transformer.backend.tensors import INDEX, Tensor
-from keras_transformer.decoding.search.stops import StopFinder
-from keras_transformer.requests.options import DecodingOptions
 
 # The score of what cannot be. It is finite, so that no arithmetic on it gives NaN.
 IMPOSSIBLE = -1e9
@@ -34,18 +32,53 @@ class Hypotheses(NamedTuple):
     truncated: Any
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class StopFinder:
+    """An automaton that reads an output's tokens, and can end it. It starts in state 0."""
+
+    FOUND = 1  # The state in which an output ends.
+
+    table: Tensor  # [states, kinds]: the state that follows
+    kinds: Tensor  # [vocab]: each token's column. Most tokens act alike.
+
+    def as_tensors(self) -> "StopFinder":
+        return StopFinder(*(ops.convert_to_tensor(x, INDEX) for x in (self.table, self.kinds)))
+
+    def after(self, states: Tensor, tokens: Tensor) -> Tensor:
+        cells = states * self.table.shape[1] + kernels.take(self.kinds, tokens)
+        return kernels.take(flat(self.table), cells)
+
+    def found(self, states: Tensor) -> Tensor:
+        return ops.equal(states, self.FOUND)
+
+
+@dataclasses.dataclass(frozen=True)
+class SearchOptions:
+    """What shapes a search's graph. Searches with equal options can share a compiled function."""
+
+    width: int = 4  # The live hypotheses of a sentence: its beam, or its samples.
+    n_best: int = 1
+    samples: bool = False
+    top_k: int | None = None
+    length_formula: str = "gnmt"
+    stop_rule: str = "proven"
+    no_repeat_ngram_size: int | None = None
+    banned_tokens: tuple[int, ...] = ()
+    blank_ids: tuple[int, ...] = ()  # Banned for as long as the end token is.
+    stops: StopFinder | None = None
+
+
 @dataclasses.dataclass(frozen=True)
 class Task:
-    """One search. `options` shape its graph, and the tensors hold a value for each sentence."""
+    """One search. Its tensors hold a value for each sentence, so other values cost no new trace."""
 
-    options: DecodingOptions
+    options: SearchOptions
     pad_id: int
     start_id: int
     end_id: int
     capacity: Any  # The most steps that any sentence can take.
     only_prompts: bool = False  # Whether every forced token belongs to a prompt.
-    stops: StopFinder | None = None
-    blank_ids: tuple[int, ...] = ()  # Banned for as long as the end token is.
+    stops: StopFinder | None = None  # That of the options, as tensors.
 
     _: dataclasses.KW_ONLY
     max_length: Tensor

@@ -13,7 +13,6 @@ import numpy as np
 from keras_transformer.errors import check_choice, import_extra
 from keras_transformer.model.seq2seq import Seq2Seq
 from keras_transformer.paths import local_path
-from keras_transformer.requests.options import spelled_out
 from keras_transformer.serving import other_engines
 from keras_transformer.serving.ctranslate2.layout import Layout, Stack, check_options, read_layout
 
@@ -77,7 +76,7 @@ def _write(model: Seq2Seq, layout: Layout, quantization: str | None, folder: Pat
 
 def _options(model: Seq2Seq, tokens: list[str]) -> dict[str, Any]:
     """The model's search settings that `translate_batch` has too, under its names."""
-    decoding = spelled_out(model.decoding)
+    decoding = model.decoding.spelled_out()
     unused = range(getattr(model.tokenizer, "vocab_size", len(tokens)), len(tokens))
     banned = sorted({model.pad_id, *decoding.banned_tokens, *unused})
     cap = {"max_decoding_length": decoding.max_length} if decoding.max_length else {}

@@ -8,11 +8,11 @@ import numpy as np
 import tensorflow as tf
 
 from keras_transformer.backend import kernels, loops
-from keras_transformer.decoding.engine import Engine, Job, task_rows
+from keras_transformer.decoding.engine import Engine, Job
 from keras_transformer.decoding.replay.inputs import extents
 from keras_transformer.decoding.replay.replay import Replay
 from keras_transformer.decoding.search.loop import Outcome
-from keras_transformer.requests.options import DecodingOptions
+from keras_transformer.decoding.search.task import SearchOptions
 
 _LENGTHS = (16, 32, 64)
 
@@ -22,13 +22,13 @@ def compiled_lengths(replay: Replay) -> np.ndarray:
     return np.unique(np.minimum(_LENGTHS, replay.source.max_length or _LENGTHS)).astype("int32")
 
 
-def compiled_search(engine: Engine, job: Job, options: DecodingOptions) -> Outcome:
-    """What `engine.search` gives."""
+def compiled_search(
+    engine: Engine, capacities: np.ndarray, job: Job, options: SearchOptions
+) -> Outcome:
+    """What `engine.search` gives. `capacities` are the length caps of the `compiled_lengths`."""
     lengths = compiled_lengths(engine.replay)
     # The compiled loop begins on an empty cache, so it takes a tokenizer's opening step by step.
     job = job._replace(rows={name: x for name, x in job.rows.items() if name != "read_length"})
-    # The length cap of a source that fills its bucket.
-    capacities = task_rows(engine.replay, options, lengths, None, 0 * lengths)["max_length"]
     source, pad_id = job.source["source"], engine.replay.source.pad_value
     extent = tf.reduce_max(extents(source, pad_id))
     fits = (extent <= lengths) & (job.steps_needed <= capacities)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,21 +10,23 @@ import tensorflow as tf
 from keras import ops
 
 from keras_transformer.backend.tensors import Tensor, fresh_seeds, library_of
-from keras_transformer.decoding.engine import Engine, Job, graph_options
+from keras_transformer.decoding.engine import Engine, Job
 from keras_transformer.decoding.search.loop import Outcome
+from keras_transformer.decoding.search.task import SearchOptions
+from keras_transformer.model.options import DecodingOptions
 from keras_transformer.model.translator import Translator, row_seeds
-from keras_transformer.requests.options import DecodingOptions
+from keras_transformer.requests.intake import Intake, Spec
 from keras_transformer.requests.reading import Arrays, Text
 from keras_transformer.requests.request import Pipeline, Request
 from keras_transformer.requests.rows import Ids
 from keras_transformer.serving.files import DEFAULT
-from keras_transformer.serving.graph.compiled import compiled_search
+from keras_transformer.serving.graph.compiled import compiled_lengths, compiled_search
 from keras_transformer.serving.graph.strings import GraphStrings
 from keras_transformer.serving.plan import Plan
-from keras_transformer.speech.wav.samples import Audio
 
-_TEXT, _IDS = tf.TensorSpec([None], tf.string), tf.TensorSpec([None, None], tf.int32)
-_WHOLE, _REAL = tf.TensorSpec([None], tf.int32), tf.TensorSpec([None], tf.float32)
+_WHOLE: Spec = (None,), "int32"
+_REAL: Spec = (None,), "float32"
+_TARGETS = {"with_options": "prefix", "sample": "prefix", "score": "target"}
 # What a signature takes beside its source and its prefix or target.
 _SETTINGS = {
     "with_options": {"max_length": _WHOLE, "length_penalty": _REAL},
@@ -35,9 +38,14 @@ _MOST_ID_ROWS = 65_536  # Even a row that is refused is answered with a full row
 
 def trace_signatures(translator: Translator, plan: Plan) -> tuple[dict[str, Any], list[tf.Module]]:
     """The concrete functions by name, and the tokenizers' modules that must be saved with them."""
-    own = translator.pipeline(plan.limits)
-    strings = GraphStrings(own.source_tokenizer, own.tokenizer)
-    engines = {xla: _SharedSearches(translator.engine, xla) for xla in (False, True)}
+    own, intake = translator.pipeline(plan.limits), translator.intake
+    strings = GraphStrings(intake.source_tokenizer, intake.tokenizer)
+    engines = {False: _SharedSearches(translator.engine, translator.engine.search)}
+    if plan.xla:
+        lengths = compiled_lengths(intake.replay)
+        caps = intake.search_rows(plan.default, lengths, None, 0 * lengths)["max_length"]
+        search = functools.partial(compiled_search, translator.engine, caps)
+        engines[True] = _SharedSearches(translator.engine, search)
 
     def traced(name: str) -> Any:
         engine = engines[plan.xla and name in (DEFAULT, "tokens")]
@@ -46,17 +54,17 @@ def trace_signatures(translator: Translator, plan: Plan) -> tuple[dict[str, Any]
         def signature(**inputs: tf.Tensor) -> Arrays:
             return serve(name, inputs, pipeline, plan)
 
-        specs = {key: tf.TensorSpec.from_spec(x, key) for key, x in _specs(name, own).items()}
-        return tf.function(signature, autograph=False).get_concrete_function(**specs)
+        return tf.function(signature, autograph=False).get_concrete_function(**_specs(name, intake))
 
     return {name: traced(name) for name in plan.signatures}, list(strings.graphs.values())
 
 
 def serve(name: str, inputs: Arrays, pipeline: Pipeline, plan: Plan) -> Arrays:
     """One signature's outputs. Given Python's pipeline and NumPy inputs, it gives the model's."""
-    source = _source(name, inputs, pipeline)
+    intake = pipeline.intake
+    source = intake.received(inputs, as_ids=name == "tokens")
     if name == "score":
-        scored = pipeline.score(Request(source, _target(inputs["target"], pipeline)), plan.default)
+        scored = pipeline.score(Request(source, _target(inputs["target"], intake)), plan.default)
         return {"score": scored.score, "length": scored.length, "status": scored.status}
 
     options = plan.options_of(name)
@@ -64,16 +72,17 @@ def serve(name: str, inputs: Arrays, pipeline: Pipeline, plan: Plan) -> Arrays:
     any_input = next(iter(inputs.values()))
     zeros = library_of(any_input).zeros([ops.shape(any_input)[0]], "int32")
     prefix = None
-    if _takes_prefix(name, pipeline):
-        prefix = _target(inputs["prefix"], pipeline)
-    elif name == "n_best":  # With blank prefixes, it shares the traced search of `with_options`.
-        prefix = Text(tf.zeros_like(zeros, tf.string)) if pipeline.tokenizer else Ids.none(zeros)
+    takes_prefix = "prefix" in intake.inputs("prefix")
+    if takes_prefix and name in _TARGETS:
+        prefix = _target(inputs["prefix"], intake)
+    elif takes_prefix and name == "n_best":  # Blank ones let it share a trace with `with_options`.
+        prefix = Text(tf.zeros_like(zeros, tf.string)) if intake.tokenizer else Ids.none(zeros)
     own = settings.get("max_length"), settings.get("length_penalty")
     request = Request(source, prefix, _seeds(settings.get("seed"), options, zeros), *own)
     if name in ("n_best", "with_options"):
         request = request._replace(n_best=zeros + (options.n_best if name == "n_best" else 1))
 
-    as_text = pipeline.tokenizer is not None and name != "tokens"
+    as_text = intake.tokenizer is not None and name != "tokens"
     written, scores, truncated, status = pipeline.answer(request, options, as_text)
     outputs = {"text": written} if as_text else {"tokens": _at_full_width(written, pipeline)}
     outputs |= {"score": scores, "truncated": truncated}
@@ -82,48 +91,14 @@ def serve(name: str, inputs: Arrays, pipeline: Pipeline, plan: Plan) -> Arrays:
     return {**outputs, "status": status}
 
 
-def _specs(name: str, pipeline: Pipeline) -> dict[str, tf.TensorSpec]:
-    replay, target = pipeline.replay, _IDS if pipeline.tokenizer is None else _TEXT
-    if name == "score" and replay.decoder_only:
-        specs = {}
-    elif name != "tokens" and pipeline.source_tokenizer is not None:
-        specs = {"text": _TEXT}
-    elif replay.source.front_end is not None:
-        specs = {"audio": _TEXT}
-    elif replay.decoder_only:
-        specs = {"prompt": _IDS}
-    elif name == "tokens":
-        specs = {"source": _IDS}
-    else:  # The model's own inputs. REST cannot send half precision.
-        specs = {
-            key: tf.TensorSpec([None, *x.shape[1:]], "float32" if "float16" in x.dtype else x.dtype)
-            for key, x in replay.source.inputs.items()
-        }
-    if name == "score" or _takes_prefix(name, pipeline):
-        specs["target" if name == "score" else "prefix"] = target
-    return specs | _SETTINGS.get(name, {})
+def _specs(name: str, intake: Intake) -> dict[str, tf.TensorSpec]:
+    inputs = intake.inputs(_TARGETS.get(name), as_ids=name == "tokens") | _SETTINGS.get(name, {})
+    return {key: tf.TensorSpec(*spec, key) for key, spec in inputs.items()}
 
 
-def _takes_prefix(name: str, pipeline: Pipeline) -> bool:
-    return name in ("with_options", "sample") and not pipeline.replay.decoder_only
-
-
-def _source(name: str, inputs: Arrays, pipeline: Pipeline) -> Text | Ids | Arrays | Audio:
-    replay = pipeline.replay
-    if name == "tokens":
-        return Ids(inputs["prompt" if replay.decoder_only else "source"], inputs["length"])
-    if "text" in inputs and pipeline.source_tokenizer is not None:
-        return Text(inputs["text"])
-    if replay.source.front_end is not None:
-        return Audio(inputs["audio"])
-    if "prompt" in inputs and replay.decoder_only:
-        return Ids.unpadded(inputs["prompt"], replay.ids.pad_id)
-    return {key: inputs[key] for key in replay.source.inputs}
-
-
-def _target(given: Tensor, pipeline: Pipeline) -> Text | Ids:
-    as_ids = pipeline.tokenizer is None
-    return Ids.unpadded(given, pipeline.replay.ids.pad_id) if as_ids else Text(given)
+def _target(given: Tensor, intake: Intake) -> Text | Ids:
+    as_ids = intake.tokenizer is None
+    return Ids.unpadded(given, intake.replay.ids.pad_id) if as_ids else Text(given)
 
 
 def _seeds(given: Tensor, options: DecodingOptions, zeros: Tensor) -> Tensor:
@@ -141,21 +116,20 @@ def _at_full_width(tokens: Tensor, pipeline: Pipeline) -> Tensor:
     message = f"A request for ids may have at most {_MOST_ID_ROWS} rows."
     with tf.control_dependencies([tf.Assert(rows <= _MOST_ID_ROWS, [message])]):
         extra = [[0, 0], [0, 0], [0, width - time]]
-        padded = tf.pad(tokens, extra, constant_values=pipeline.replay.ids.pad_id)
+        padded = tf.pad(tokens, extra, constant_values=pipeline.intake.replay.ids.pad_id)
     return tf.ensure_shape(padded, [None, tokens.shape[1], width])
 
 
 class _SharedSearches:
     """Calls the engine in an export. Signatures that search alike share one traced search."""
 
-    def __init__(self, engine: Engine, xla: bool) -> None:
-        self._engine = engine
-        self._search = functools.partial(compiled_search, engine) if xla else engine.search
+    def __init__(self, engine: Engine, search: Callable[..., Outcome]) -> None:
+        self._engine, self._search = engine, search
         self._traced: dict[Any, Any] = {}
 
-    def search(self, job: Job, options: DecodingOptions, lengths: Tensor) -> Outcome:
+    def search(self, job: Job, options: SearchOptions, lengths: Tensor) -> Outcome:
         specs = tf.nest.map_structure(lambda x: tf.TensorSpec([None, *x.shape[1:]], x.dtype), job)
-        key = (graph_options(options), repr(specs))
+        key = (options, repr(specs))
         if key not in self._traced:
             search = functools.partial(self._search, options=options)
             self._traced[key] = tf.function(search, [specs], autograph=False)

@@ -11,13 +11,13 @@ import keras
 import numpy as np
 
 from keras_transformer.backend.tensors import nested_layers, require_tensorflow
-from keras_transformer.decoding.engine import LENGTH_ALLOWANCE
 from keras_transformer.decoding.replay.inputs import Arrays, SourceInputs
 from keras_transformer.decoding.replay.replay import Replay
 from keras_transformer.errors import ExportError, InputError, cause, check_choice, import_extra
+from keras_transformer.model.options import DecodingOptions
 from keras_transformer.model.seq2seq import Seq2Seq
 from keras_transformer.paths import local_path
-from keras_transformer.requests.options import GREEDY, DecodingOptions
+from keras_transformer.requests.options import GREEDY, LENGTH_ALLOWANCE
 from keras_transformer.serving import other_engines
 
 MODEL = "model.tflite"
@@ -72,7 +72,7 @@ def _check_model(replay: Replay) -> None:
     def refusal(reason: str) -> InputError:
         return InputError(f"The LiteRT export {reason}. The SavedModel export has no such limit.")
 
-    if replay.decoder_only:
+    if not replay.source.inputs:
         raise refusal("takes an encoder-decoder model, and this one has no source")
     if replay.source.front_end is not None:
         raise refusal("takes ids or features, and this model reads audio")

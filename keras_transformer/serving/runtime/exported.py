@@ -6,15 +6,15 @@ Keras or TensorFlow's Python, so the command line starts quickly.
 
 import contextlib
 import json
-import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from keras_transformer.errors import DataWarning, ExportError, InputError, cause
+from keras_transformer.errors import ExportError, InputError, cause, text_rows
 from keras_transformer.paths import find_export, local_path
+from keras_transformer.requests.reporter import Reporter
 from keras_transformer.serving.files import (
     CARD,
     DEFAULT,
@@ -31,7 +31,7 @@ from keras_transformer.serving.runtime.saved_graph import (
 )
 from keras_transformer.serving.runtime.session import ONLY_INLINING, Session, SessionError
 from keras_transformer.speech.recordings import Recording, as_files, recording_list
-from keras_transformer.status import Status
+from keras_transformer.status import Reply, Status
 
 _BATCH_SIZE, _RECORDINGS = 256, 8
 _ONE_PASS = ("classifier", "tagger", "encoder")  # A card's `kind`, if the model writes no text.
@@ -102,36 +102,29 @@ class ExportedModel:
             raise ExportError(f"The export at {self.path} failed: {cause(error)}") from error
         return dict(zip(called.outputs, arrays, strict=True))
 
-    def translate(self, texts: Sequence[str]) -> list[str]:
-        """The output for each text, in order. It warns of any status but `OK` and `EMPTY`."""
+    def translate(self, texts: Iterable[str]) -> list[str]:
+        """The output for each text, in order. It warns as `Seq2Seq.translate` does."""
         must_write_text(self.path, self.card)
         return self._each("text", texts)
 
-    def transcribe(self, recordings: Sequence[Recording]) -> list[str]:
+    def transcribe(self, recordings: Iterable[Recording]) -> list[str]:
         """The text of each WAV file, given as a path or as its bytes. It warns as `translate`."""
         must_write_text(self.path, self.card, hears=True)
         return self._each("text", recordings)
 
-    def classify(self, texts: Sequence[str]) -> list[Any]:
+    def classify(self, texts: Iterable[str]) -> list[Any]:
         """Each text's label, or a tagger's list with one for each word. It warns as `translate`."""
         if "labels" not in self.card:
             raise InputError("`classify` needs an export that was written with `labels`.")
         return self._each("label", texts)
 
-    def _each(self, output: str, texts: Sequence[Any]) -> list[Any]:
+    def _each(self, output: str, texts: Iterable[Any]) -> list[Any]:
         answers = self.answers(texts)
-        for status in sorted({answer["status"] for answer in answers} - {Status.OK, Status.EMPTY}):
-            places = [at for at, answer in enumerate(answers) if answer["status"] == status]
-            warnings.warn(
-                f"{len(places)} text(s) got the status {getattr(status, 'name', status)}, "
-                f"the first at index {places[0]}.",
-                DataWarning,
-                stacklevel=3,
-            )
+        reporter_of(self.card).warn(map(reply_of, answers))
         return [answer[output] for answer in answers]
 
     def answers(
-        self, texts: Sequence[Any], signature: str = DEFAULT, **options: Any
+        self, texts: Iterable[Any], signature: str = DEFAULT, **options: Any
     ) -> list[dict[str, Any]]:
         """Each text's outputs as plain Python, from as many requests as the limits call for.
 
@@ -139,41 +132,44 @@ class ExportedModel:
         gives for each word, or an encoder for each token, comes without its padding.
 
         Args:
-            texts: Any number of strings; or of WAV files, if the export takes `audio`.
+            texts: Any iterable of strings; or of WAV files, if the export takes `audio`.
             signature: The one to call.
             **options: Its other inputs, each one value for all the texts.
         """
-        called = self._signatures.get(signature)
-        if "audio" in self.card:
-            return self._heard(recording_list(texts), signature, options)
-        is_text = not isinstance(texts, str) and all(isinstance(x, str | bytes) for x in texts)
-        one_pass = self.card.get("kind") in _ONE_PASS
-        if not is_text or (called and not one_pass and {"text", "status"} - called.outputs.keys()):
+        called, hears = self._signatures.get(signature), "audio" in self.card
+        one_pass, padded = self.card.get("kind") in _ONE_PASS, self.card.get("padded_outputs", ())
+        if called and not (hears or one_pass) and {"text", "status"} - called.outputs.keys():
             raise InputError("This takes a list of strings, and an export with a tokenizer.")
+        rows: list[Any] = recording_list(texts) if hears else text_rows(texts)
         size = min(_BATCH_SIZE, self.card["limits"]["request_rows"]) if one_pass else _BATCH_SIZE
-        padded = self.card.get("padded_outputs", ())
-        waiting = sorted(range(len(texts)), key=lambda at: len(texts[at]))
+        size = _RECORDINGS if hears else size
+        waiting = sorted(range(len(rows)), key=lambda at: 0 if hears else len(rows[at]))
         answers: dict[int, dict[str, Any]] = {}
         while batch := waiting[:size]:
+            sent = [rows[at] for at in batch]
+            inputs = {"audio": as_files(sent)} if hears else {"text": sent}
             columns = {name: [value] * len(batch) for name, value in options.items()}
-            outputs = self(signature, text=[texts[at] for at in batch], **columns)
+            outputs = self(signature, **inputs, **columns)
             answers.update({at: _row(outputs, row, padded) for row, at in enumerate(batch)})
             # A request's first row is always within its limits.
-            again = [at for at in batch[1:] if answers[at]["status"] == Status.OVER_LIMIT]
-            waiting[:size] = again
-        return [answers[at] for at in range(len(texts))]
+            waiting[:size] = [at for at in batch[1:] if answers[at]["status"] == Status.OVER_LIMIT]
+        return [answers[at] for at in range(len(rows))]
 
-    def _heard(
-        self, recordings: list[Recording], signature: str, options: dict[str, Any]
-    ) -> list[dict[str, Any]]:
-        """A few at a time, which is always within the limits."""
-        answers = []
-        for first in range(0, len(recordings), _RECORDINGS):
-            files = as_files(recordings[first : first + _RECORDINGS])
-            columns = {name: [value] * len(files) for name, value in options.items()}
-            outputs = self(signature, audio=files, **columns)
-            answers += [_row(outputs, row, ()) for row in range(len(files))]
-        return answers
+
+def reply_of(answer: dict[str, Any]) -> Reply:
+    """From one of `answers`. The `n_best` signature gives a list of each output."""
+    if "truncated" not in answer:
+        return Reply([], answer["status"])
+    outputs = answer["text"], answer["score"], answer["truncated"]
+    ranked = zip(*outputs, strict=True) if isinstance(answer["text"], list) else [outputs]
+    return Reply.of(ranked, answer["status"])
+
+
+def reporter_of(card: dict[str, Any]) -> Reporter:
+    if card.get("kind") in _ONE_PASS:
+        return Reporter(card["limits"].get("source_tokens"))
+    fixed, seconds = card["decoding"], card.get("audio", {}).get("seconds")
+    return Reporter(fixed["max_source_length"], fixed.get("split_sentences", False), seconds)
 
 
 def open_export(path: str | Path) -> tuple[Path, dict[str, Any]]:

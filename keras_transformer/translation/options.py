@@ -1,0 +1,43 @@
+"""The options of the steps on text. `DecodingOptions` describes them."""
+
+import dataclasses
+from typing import Any
+
+from keras_transformer.errors import InputError, check_choice
+from keras_transformer.requests.options import RequestOptions
+from keras_transformer.translation.glossary import as_terms
+from keras_transformer.translation.spans import SCRIPTS
+
+TEXT_STEPS = ("split_sentences", "match_case", "protect_spans")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TextOptions(RequestOptions):
+    split_sentences: bool = False
+    match_case: bool = False
+    protect_spans: bool = False
+    source_scripts: tuple[str, ...] = ()
+    source_signs: str = ""
+    glossary: Any = ()
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "source_scripts", tuple(self.source_scripts))
+        object.__setattr__(self, "glossary", as_terms(self.glossary))
+        for script in self.source_scripts:
+            check_choice("source_scripts", script, SCRIPTS)
+        for name in TEXT_STEPS:
+            check_choice(name, getattr(self, name), (False, True))
+            if self.stop and getattr(self, name):
+                raise InputError(
+                    f"`stop` ends the model's own output, which `{name}` rewrites. Choose one."
+                )
+        if self.glossary and not self.protect_spans:
+            raise InputError(
+                "A glossary needs `protect_spans`, and a model that has learned its placeholders. "
+                "`train --augment` makes one, also with --init from this model."
+            )
+
+    @property
+    def splits_rows(self) -> bool:
+        return self.split_sentences
