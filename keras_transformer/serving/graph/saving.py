@@ -10,6 +10,7 @@ from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 from keras_transformer.serving.files import GRAPH
 from keras_transformer.serving.graph.int8.steady import make_steady
+from keras_transformer.serving.graph.unicode_tables import carry_unicode_tables
 
 TENSORFLOW_VERSION: str = tf.__version__
 
@@ -35,6 +36,7 @@ def save_graph(
 def _compact(folder: Path, steady: bool) -> None:
     """Halves the graph's size."""
     saved = SavedModel.FromString((folder / GRAPH).read_bytes())
+    carry_unicode_tables(saved.meta_graphs[0])
     for function in saved.meta_graphs[0].graph_def.library.function:
         if steady:
             make_steady(function)
