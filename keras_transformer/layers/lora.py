@@ -1,12 +1,11 @@
 """LoRA (Hu et al., 2022): a frozen kernel W acts as W + alpha / rank * A B, and A and B train."""
 
 import contextlib
-import hashlib
 import math
 import numbers
 import warnings
-import zipfile
-from collections.abc import Iterator, Sequence
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -15,9 +14,10 @@ import numpy as np
 from keras import ops
 
 from keras_transformer.backend.tensors import nested_layers
-from keras_transformer.errors import InputError, cause, check_choice
+from keras_transformer.errors import InputError, check_choice
+from keras_transformer.layers.lora_file import Adapter, digest
 from keras_transformer.layers.projection import MERGED, Projection, as_array, from_array, read_store
-from keras_transformer.paths import local_path, replacing
+from keras_transformer.paths import local_path
 
 if TYPE_CHECKING:
     from keras import Model as _Model
@@ -29,6 +29,11 @@ _TARGETS = ("query", "key", "value", "output", "inner", "gate")
 
 # For each of a model's projections in turn, its adapter's `[rank, alpha]`, or None.
 Layout: TypeAlias = list[Any]
+
+# For each model, the other weights that have trained with an adapter or come from one, such as a
+# head: by their place in `_base_weights`, what they held before, if that is known. Kept apart from
+# the models, where Keras would track it.
+_TUNED: weakref.WeakKeyDictionary[Any, dict[int, np.ndarray | None]] = weakref.WeakKeyDictionary()
 
 
 class LoRA(_Model):
@@ -79,35 +84,44 @@ class LoRA(_Model):
         return {"rank": parts[0].lora_rank, "alpha": parts[0].lora_alpha, "targets": targets}
 
     def save_lora_weights(self, path: str | Path) -> None:
-        """Writes the adapter alone, as a NumPy `.npz` archive under any name."""
+        """Writes the adapter, and any other weights that train with it, such as a head.
+
+        The file is a NumPy `.npz` archive, under any name.
+        """
         if not (parts := _adapted(self)):
             raise InputError("This model has no adapter to save. Call `enable_lora` first.")
-        factors = _factors(parts)
-        if others := {id(w) for w in self.trainable_weights} - set(map(id, factors)):
-            warnings.warn(
-                f"{len(others)} other weights are trainable, and are not in the adapter's file. "
-                "`save` keeps them.",
-                stacklevel=2,
-            )
-        about = as_array({"layout": _layout(self), "base": _digest(parts)})
-        path = local_path(path)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(path) as partial, partial.open("wb") as file:
-            np.savez(file, *map(ops.convert_to_numpy, factors), about=about)
+        weights = _base_weights(self)
+        others = {place: ops.convert_to_numpy(weights[place]) for place in _tuned(self)}
+        factors = list(map(ops.convert_to_numpy, _factors(parts)))
+        base = _digest(parts, [weights[place] for place in others])
+        Adapter(_layout(self), base, factors, others).write(local_path(path))
 
     def load_lora_weights(self, path: str | Path) -> None:
         """Reads what `save_lora_weights` wrote, and turns LoRA on if it is off.
 
-        If the adapter does not fit, the model is left as it was.
+        It takes the place of an earlier adapter, and of that one's head. If it does not fit, the
+        model is left as it was.
         """
-        path, projections = local_path(path), _projections(self)
-        layout, base, arrays = _read_adapter(path, projections)
-        parts = _fitting_parts(projections, layout, arrays)
-        if base != _digest(parts):
-            warnings.warn(f"{path} was trained on other weights than this model's.", stacklevel=2)
-        self._adapt(layout)
-        for factor, array in zip(_factors(parts), arrays, strict=True):
+        path, weights = local_path(path), _base_weights(self)
+        adapter = Adapter.read(path, _most_bytes(self))
+        parts = _fitting_parts(self, adapter)
+        self._adapt(adapter.layout)
+        earlier = {at: x for at, x in _TUNED.pop(self, {}).items() if x is not None}
+        for place, array in earlier.items():
+            weights[place].assign(array)
+        _remember(self, adapter.others)
+        for place, array in adapter.others.items():
+            weights[place].assign(array)
+        for factor, array in zip(_factors(parts), adapter.factors, strict=True):
             factor.assign(array)
+        if adapter.base != _digest(parts, [weights[place] for place in adapter.others]):
+            warnings.warn(f"{path} was trained on other weights than this model's.", stacklevel=2)
+
+    def make_train_function(self, force: bool = False) -> Any:
+        """Keras calls this before it trains. A head may be frozen again before it is saved."""
+        if _adapted(self):
+            _remember(self, _tuned(self))
+        return super().make_train_function(force)
 
     def quantize(self, *args: Any, **kwargs: Any) -> None:
         """As `keras.Model.quantize`. With LoRA on it is refused, before any layer has changed."""
@@ -119,13 +133,16 @@ class LoRA(_Model):
         super().save_own_variables(store)
         if _adapted(self):
             trainable = [weight.trainable for weight in self.weights]
-            store["lora"] = as_array({"layout": _layout(self), "trainable": trainable})
+            state = {"layout": _layout(self), "trainable": trainable, "tuned": _tuned(self)}
+            store["lora"] = as_array(state)
 
     def load_own_variables(self, store: Any) -> None:
         """Keras calls this before it loads the layers and the optimizer, which are then ready."""
         arrays = read_store(store)
-        if "lora" in arrays:
-            self._adapt(**from_array(arrays.pop("lora")))
+        state = from_array(arrays.pop("lora")) if "lora" in arrays else {}
+        _TUNED[self] = dict.fromkeys(state.pop("tuned", ()))
+        if state:
+            self._adapt(**state)
         super().load_own_variables(arrays)
 
     def _adapt(self, layout: Layout, trainable: list[bool] | None = None) -> None:
@@ -148,9 +165,8 @@ class LoRA(_Model):
             try:
                 self.compile_from_config(self.get_compile_config())
             except (NotImplementedError, TypeError, ValueError):
-                self.compiled = (
-                    False  # Keras cannot remake its loss, say. `fit` asks for `compile`.
-                )
+                # Keras cannot remake its loss, say. `fit` then asks for `compile`.
+                self.compiled = False
 
 
 @contextlib.contextmanager
@@ -246,45 +262,59 @@ def _thawed(model: keras.Model) -> Iterator[None]:
             part.trainable = flag
 
 
-# The adapter's file: each A and B in turn, and `about` with the layout and a digest of the base.
+def _base_weights(model: keras.Model) -> list[keras.Variable]:
+    factors = set(map(id, _factors(_adapted(model))))
+    return [weight for weight in model.weights if id(weight) not in factors]
 
 
-def _digest(parts: list[Projection]) -> str:
-    digest = hashlib.sha256()
-    for part in parts:
-        digest.update(part.base_kernel().tobytes())
-    return digest.hexdigest()
+def _tuned(model: keras.Model) -> list[int]:
+    """The places among `_base_weights` of those that belong in the adapter's file."""
+    thawed = {id(weight) for weight in model.weights if weight.trainable}
+    for layer in nested_layers(model):
+        if layer.trainable and len(nested_layers(layer)) == 1 and not isinstance(layer, Projection):
+            thawed.update(map(id, layer.weights))  # Running statistics move too.
+    places = {place for place, weight in enumerate(_base_weights(model)) if id(weight) in thawed}
+    return sorted(places.union(_TUNED.get(model, ())))
 
 
-def _read_adapter(path: Path, parts: list[Projection]) -> tuple[Layout, str, list[np.ndarray]]:
-    largest = 2**20 + sum(4 * MAX_RANK * sum(part.base_kernel().shape) for part in parts)
-    try:
-        with zipfile.ZipFile(path) as zipped:
-            if sum(member.file_size for member in zipped.infolist()) > largest:
-                raise ValueError("it is larger than any adapter of this model")
-        with np.load(path, allow_pickle=False) as archive:
-            about = from_array(archive["about"])
-            layout = [None if entry is None else _checked(*entry) for entry in about["layout"]]
-            count = 2 * sum(map(bool, layout))
-            arrays = [archive[f"arr_{at}"].astype("float32") for at in range(count)]
-            return layout, about["base"], arrays
-    except Exception as error:  # Damage surfaces as almost any kind of error.
-        raise InputError(
-            f"Cannot read {path} as a file from `save_lora_weights`: {cause(error)}"
-        ) from error
+def _remember(model: keras.Model, places: Iterable[int]) -> None:
+    tuned, weights = _TUNED.setdefault(model, {}), _base_weights(model)
+    tuned |= {at: np.array(ops.convert_to_numpy(weights[at])) for at in places if at not in tuned}
 
 
-def _fitting_parts(
-    projections: list[Projection], layout: Layout, arrays: list[np.ndarray]
-) -> list[Projection]:
-    """The projections that the layout adapts, whose shapes the arrays must fit."""
-    _check_count(projections, layout)
-    chosen = [(part, entry[0]) for part, entry in zip(projections, layout, strict=True) if entry]
-    for (part, rank), a, b in zip(chosen, arrays[::2], arrays[1::2], strict=True):
-        wanted = ((len(part.base_kernel()), rank), (rank, part.units))
-        if (a.shape, b.shape) != wanted:
+def _digest(parts: list[Projection], saved: list[keras.Variable]) -> str:
+    """Of the kernels that the adapter leans on, and that its file does not hold."""
+    held = set(map(id, saved))
+    return digest(part.base_kernel() for part in parts if id(part.weights[0]) not in held)
+
+
+def _most_bytes(model: keras.Model) -> int:
+    factors = sum(MAX_RANK * sum(part.weights[0].shape) for part in _projections(model))
+    return 2**20 + 4 * factors + sum(8 * math.prod(x.shape) + 2**10 for x in model.weights)
+
+
+def _fitting_parts(model: keras.Model, adapter: Adapter) -> list[Projection]:
+    """The projections that it adapts. Raises unless each of its arrays fits its place."""
+    projections, weights = _projections(model), _base_weights(model)
+    _check_count(projections, adapter.layout)
+    layout = zip(projections, adapter.layout, strict=True)
+    chosen = [(part, _checked(*entry)[0]) for part, entry in layout if entry]
+    for (part, rank), a, b in zip(chosen, adapter.factors[::2], adapter.factors[1::2], strict=True):
+        wanted = (len(part.base_kernel()), rank), (rank, part.units)
+        _check_shapes(part.path, (a.shape, b.shape), wanted)
+    for place, array in adapter.others.items():
+        if not 0 <= place < len(weights):
             raise InputError(
-                f"The adapter does not fit '{part.path}': it holds shapes {a.shape} and {b.shape}, "
-                f"where this model needs {wanted[0]} and {wanted[1]}."
+                f"The adapter holds a weight of shape {array.shape}, such as a head's, that this "
+                "model lacks. Build the model as it was when the adapter was trained."
             )
+        _check_shapes(weights[place].path, [array.shape], [tuple(weights[place].shape)])
     return [part for part, _ in chosen]
+
+
+def _check_shapes(name: str, held: Sequence[Any], needed: Sequence[Any]) -> None:
+    if held != needed:
+        raise InputError(
+            f"The adapter does not fit '{name}': it holds {' and '.join(map(str, held))}, "
+            f"where this model needs {' and '.join(map(str, needed))}."
+        )

@@ -26,10 +26,10 @@ INPUTS = teacher_forcing(SOURCE, LABELS)
 class Tagger(kt.LoRA, keras.Model):
     """Subclassed, so no config holds its layers."""
 
-    def __init__(self, depth=1, key_dim=None, **kwargs):
+    def __init__(self, depth=1, key_dim=None, classes=2, **kwargs):
         super().__init__(**kwargs)
         self.blocks = [kt.EncoderBlock(2, 8, 0.0, key_dim=key_dim) for _ in range(depth)]
-        self.norm, self.head = keras.layers.BatchNormalization(), keras.layers.Dense(2)
+        self.norm, self.head = keras.layers.BatchNormalization(), keras.layers.Dense(classes)
 
     def call(self, x):
         for block in self.blocks:
@@ -121,8 +121,59 @@ def test_a_weights_file_turns_lora_on_and_keeps_what_was_thawed(shards, tmp_path
     fresh.load_weights(path)
     assert_same_weights(fresh.get_weights(), model.get_weights())
     assert (trainable(fresh), fresh.lora_rank) == (trainable(model), 2)
-    with pytest.warns(UserWarning, match="2 other weights are trainable"):
-        fresh.save_lora_weights(tmp_path / "a.npz")
+
+
+@pytest.fixture(scope="module")
+def with_a_head(tmp_path_factory):
+    """A head that is frozen again, running statistics, and a kernel that also has an adapter."""
+    model, folder = adapted(tagger(), 2), tmp_path_factory.mktemp("head")
+    for layer in (model.head, model.norm, model.blocks[0].self_attention.query_dense):
+        layer.trainable = True
+    model.compile(keras.optimizers.SGD(0.1), "mse", run_eagerly=True)
+    model.train_on_batch(X, Y)
+    model.head.trainable = False
+    model.save_lora_weights(folder / "a.npz")
+    model.save_weights(folder / "m.weights.h5")
+    return folder, model.get_weights()
+
+
+@pytest.mark.parametrize("through", ["nothing", "a.npz", "m.weights.h5"])
+def test_what_trained_with_the_adapter_is_in_its_file(with_a_head, through, tmp_path):
+    (folder, weights), model = with_a_head, tagger()
+    if through != "nothing":
+        other = tagger()
+        (other.load_lora_weights if through == "a.npz" else other.load_weights)(folder / through)
+        other.save_lora_weights((folder := tmp_path) / "a.npz")
+    model.load_lora_weights(folder / "a.npz")
+    assert_same_weights(model.get_weights(), weights)
+
+
+def test_a_seq2seq_also_keeps_a_layer_that_was_frozen_again(tmp_path):
+    model, fresh = adapted(support.small_model(), 2), support.small_model()
+    fresh.set_weights(base_weights(model))
+    table = next(layer for layer in model.layers if layer.weights)
+    table.trainable = True
+    model.compile(keras.optimizers.SGD(0.5), run_eagerly=True)
+    model.train_on_batch(INPUTS, LABELS)
+    table.trainable = False
+    model.save_lora_weights(tmp_path / "a.npz")
+    fresh.load_lora_weights(tmp_path / "a.npz")
+    assert_same_weights(fresh.get_weights(), model.get_weights())
+
+
+def test_the_next_adapter_does_not_keep_the_head_of_the_last(with_a_head, adapter):
+    model = tagger()
+    model.load_lora_weights(with_a_head[0] / "a.npz")
+    model.load_lora_weights(adapter[0])
+    assert_close(model(X), adapter[1], 1e-6)
+
+
+def test_a_head_that_does_not_fit_changes_nothing(with_a_head):
+    model = tagger(classes=3)
+    weights = model.get_weights()
+    with pytest.raises(kt.InputError, match=r"holds \(8, 2\), where this model needs \(8, 3\)"):
+        model.load_lora_weights(with_a_head[0] / "a.npz")
+    assert_same_weights(model.get_weights(), weights)
 
 
 def test_plain_weights_leave_an_adapter_that_can_learn(tmp_path):
