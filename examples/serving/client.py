@@ -20,6 +20,7 @@ STATUSES = {
     9: "some of it is outside the model's vocabulary",
     13: "a number, tag or term may be out of its place",
 }
+TRUNCATED = "its output is truncated: it was cut at its length cap"
 
 
 class ServerError(Exception):
@@ -33,13 +34,14 @@ def main(predict: Predict, port: int) -> None:
     # No request is ever empty: the server's batcher would never answer it.
     while batch := list(itertools.islice(lines, flags.batch_size)):
         try:
-            outputs, statuses = ask(predict, batch, flags)
+            outputs, answer = ask(predict, batch, flags)
+            rows = zip(outputs, answer["status"], answer["truncated"], strict=True)
         except ServerError as error:
             sys.exit(f"error: {flags.server}: {error}")
         except KeyError as name:
             sys.exit(f"error: {flags.server}: this export's answer has no {name}")
-        for output, status, number in zip(outputs, statuses, numbers, strict=False):
-            _show(output, status, number)
+        for row in rows:
+            _show(next(numbers), *row)
 
 
 def _flags(port: int) -> argparse.Namespace:
@@ -59,7 +61,7 @@ def _flags(port: int) -> argparse.Namespace:
 
 def _ask_in_text(predict: Predict, lines: list[str], flags: argparse.Namespace) -> tuple[Any, Any]:
     answer = predict("serving_default", {"text": lines}, flags)
-    return answer["text"], answer["status"]
+    return answer["text"], answer
 
 
 def _ask_in_ids(predict: Predict, lines: list[str], flags: argparse.Namespace) -> tuple[Any, Any]:
@@ -68,7 +70,7 @@ def _ask_in_ids(predict: Predict, lines: list[str], flags: argparse.Namespace) -
     padded = [row + [flags.pad_id] * (flags.width - len(row)) for row in rows]
     answer = predict("tokens", {"source": padded, "length": list(map(len, rows))}, flags)
     outputs = [" ".join(str(t) for t in row if t != flags.pad_id) for row in answer["tokens"]]
-    return outputs, answer["status"]
+    return outputs, answer
 
 
 def _ids(line: str, width: int) -> list[int]:
@@ -78,9 +80,11 @@ def _ids(line: str, width: int) -> list[int]:
     return list(map(int, words))
 
 
-def _show(text: str, status: int, number: int) -> None:
+def _show(number: int, text: str, status: int, truncated: bool) -> None:
     if status > 1:  # 1 is a blank line, which gets a blank answer.
         why = STATUSES.get(status, f"it has the status {status}")
         print(f"warning: line {number}: {why}", file=sys.stderr)
+    if truncated:  # This comes with status 0 too.
+        print(f"warning: line {number}: {TRUNCATED}", file=sys.stderr)
     sys.stdout.buffer.write(f"{' '.join(text.splitlines())}\n".encode())
     sys.stdout.buffer.flush()

@@ -121,18 +121,16 @@ def allowed_lengths(
             a prompt take none. It only makes the later ones dearer.
     """
     prefix = task["read_length"] - task["prompt_length"] if task and "read_length" in task else 0
-    lengths = lengths + prefix
     xp, span = ledger.xp, float(max(_model_width(replay), _ATTENTION_SPAN))
-    lengths, caps, size, rows = (
-        xp.array(x, "float32") for x in (lengths, caps, ledger.size, ledger.crowd)
+    paid = xp.minimum(lengths, ledger.size)  # A byte that was sent can become many tokens.
+    lengths, paid, caps, size, rows = (
+        xp.array(x, "float32") for x in (lengths + prefix, paid, caps, ledger.size, ledger.crowd)
     )
 
     def cost(steps: Any, read: Any) -> Any:  # A step attends to the source and to the output.
         return steps * (1 + (read + steps) / span)
 
-    ordinary = 0.0
-    if replay.source.takes_ids:  # Only the tokens that were paid for count: a byte can become many.
-        ordinary = xp.minimum(lengths, size) * options.max_length_ratio + LENGTH_ALLOWANCE
+    if replay.source.takes_ids:
         size *= max(options.max_length_ratio / 2, 1)
     else:  # The size of a prompt or of features says little about what an ordinary row costs.
         size += cost(caps, lengths)
@@ -142,7 +140,9 @@ def allowed_lengths(
 
     linear = lengths + span  # The steps that cost just that are the root of a quadratic.
     steps = (xp.sqrt(linear * linear + 4 * span * budget) - linear) / 2
-    steps = xp.maximum(steps, ordinary * min(work_budget / WORK_BUDGET, 1))
+    if replay.source.takes_ids:
+        ordinary = paid * options.max_length_ratio + LENGTH_ALLOWANCE
+        steps = xp.maximum(steps, ordinary * min(work_budget / WORK_BUDGET, 1))
     least = options.min_length + (LENGTH_ALLOWANCE if options.min_length > 1 else 1)
     return xp.maximum(xp.array(xp.minimum(steps, 2.0 * LONGEST), "int32") + prefix, int(least))
 

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from keras_transformer.errors import InputError
+from keras_transformer.errors import InputError, as_list
 
 Recording: TypeAlias = str | os.PathLike | bytes  # A WAV file's path, or its bytes.
 
@@ -25,13 +25,9 @@ def are_recordings(given: Any) -> bool:
 
 
 def recording_list(recordings: Iterable[Recording]) -> list[Recording]:
-    """A bare path is refused, since it would be taken letter by letter."""
-    is_list = isinstance(recordings, Iterable) and not isinstance(recordings, Recording)
-    if not (is_list and are_recordings(rows := list(recordings))):
-        raise InputError(
-            "Recordings must be a list of WAV files, each a path or its bytes. "
-            f"Received: {recordings!r:.60}"
-        )
+    rows = as_list(recordings, "recordings", what := "WAV files, each a path or its bytes")
+    if not are_recordings(rows):
+        raise InputError(f"`recordings` must be a list of {what}. Received: {recordings!r:.60}")
     return rows
 
 

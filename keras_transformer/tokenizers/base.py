@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import keras
 import numpy as np
 
-from keras_transformer.errors import InputError
+from keras_transformer.errors import InputError, as_list
 
 _SPACE = " \t\n\v\f\r"  # What `tf.strings.strip` removes in an export.
 _VOCABULARY = "vocabulary.json"
@@ -166,10 +166,8 @@ def loaded(vocabulary: _T | None) -> _T:
 
 
 def text_list(texts: Iterable[str], name: str = "texts") -> list[str]:
-    """A bare string is refused, since it would be taken letter by letter."""
-    is_list = isinstance(texts, Iterable) and not isinstance(texts, str | bytes)
-    items = list(texts) if is_list else []
-    if not is_list or not all(isinstance(item, str) for item in items):
+    items = as_list(texts, name, "strings")
+    if not all(isinstance(item, str) for item in items):
         raise InputError(f"`{name}` must be a list of strings. Received: {texts!r:.60}")
     # A lone surrogate cannot be passed on as UTF-8.
     return [item if item.isascii() else item.encode(errors="replace").decode() for item in items]

@@ -35,9 +35,14 @@ class StandIn:
             return None
         self.requests.append((signature, inputs))
         if signature == "tokens":
-            return {"tokens": [x[::-1] for x in inputs["source"]], "status": [0, 99]}
+            tokens = [x[::-1] for x in inputs["source"]]
+            return {"tokens": tokens, "status": [0, 99], "truncated": [True, False]}
         texts = inputs["text"]
-        return {"text": [x.upper() for x in texts], "status": [2 * (x == "long") for x in texts]}
+        return {
+            "text": [x.upper() for x in texts],
+            "status": [2 * (x == "long") for x in texts],
+            "truncated": [x == "ü" for x in texts],
+        }
 
 
 def rest_server(stand_in):
@@ -121,6 +126,7 @@ def test_a_client_batches_times_out_and_shows_errors(served):
     client, requests = served
     error, out, err = client("m", "--batch-size", "2", lines="\ufeffa\r\n\nlong\nü".encode())
     assert (error, out) == (None, "A\n\nLONG\nÜ\n") and "line 3: it was too long" in err
+    assert "line 4: its output is truncated" in err and err.count("warning") == 2
     assert requests == [("serving_default", {"text": x}) for x in (["a", ""], ["long", "ü"])]
     assert client("other")[0].endswith(": Servable not found")
     late = client("slow", "--timeout", "0.2")[0]
@@ -133,7 +139,11 @@ def test_a_client_pads_ids_to_the_agreed_width_and_sends_no_empty_request(served
     assert "at most 2 token ids" in client("m", "--width", "2", lines=b"5 6 3\n")[0]
     assert "token ids" in client("m", "--width", "2", lines=b"dog\n")[0]
     error, out, err = client("m", "--width", "4", "--pad-id", "1", lines=b"5 6 3\n0 3\n")
-    assert (error, out, err) == (None, "3 6 5\n3 0\n", "warning: line 2: it has the status 99\n")
+    assert (error, out) == (None, "3 6 5\n3 0\n")
+    assert err.splitlines() == [
+        "warning: line 1: its output is truncated: it was cut at its length cap",
+        "warning: line 2: it has the status 99",
+    ]
     assert requests == [("tokens", {"source": [[5, 6, 3, 1], [0, 3, 1, 1]], "length": [3, 2]})]
 
 

@@ -6,7 +6,7 @@ Keras or TensorFlow's Python, so the command line starts quickly.
 
 import contextlib
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -95,6 +95,7 @@ class ExportedModel:
                 f"by name. Received: {signature!r:.60}"
             )
         called = self._signatures[signature]
+        inputs = {name: list(x) if isinstance(x, Iterator) else x for name, x in inputs.items()}
         try:
             arrays = self._session.run(called.feeds(inputs), list(called.outputs.values()))
         except SessionError as error:
