@@ -12,6 +12,7 @@ from keras_transformer.errors import InputError
 
 PARTIAL = ".partial-"
 MODEL_FILE = "model.keras"  # in a run folder
+CARD = Path("assets.extra") / "model_card.json"  # In every export.
 BLUEPRINT = Path("assets.extra") / "keras_model.zip"  # In an export that loads back as a model.
 
 

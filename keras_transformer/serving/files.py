@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+from keras_transformer.errors import InputError
+
 FORMAT_VERSION = 2
 
 DEFAULT = "serving_default"
@@ -12,8 +14,11 @@ INT8_NEEDS = f"TensorFlow's private op {INT8_OP}, which only x86 builds with one
 
 GRAPH = Path("saved_model.pb")
 VARIABLES = Path("variables") / "variables"  # The start of their files' names.
-CARD = Path("assets.extra") / "model_card.json"
 MODEL_ANSWERS = Path("assets.extra") / "model_answers.npz"  # To hold a quantized export against.
 # Where the server looks for these two.
 WARM_UP = Path("assets.extra") / "tf_serving_warmup_requests"
 BATCHING = Path("batching_params.pbtxt")
+
+
+def damaged(folder: Path, how: str) -> InputError:
+    return InputError(f"The export at {folder} is damaged: {how}")

@@ -17,10 +17,9 @@ import numpy as np
 
 from keras_transformer._version import __version__
 from keras_transformer.errors import InputError
-from keras_transformer.paths import PARTIAL, local_path, sync, versions
+from keras_transformer.paths import CARD, PARTIAL, local_path, sync, versions
 from keras_transformer.serving.files import (
     BATCHING,
-    CARD,
     FORMAT_VERSION,
     INT8_NEEDS,
     MODEL_ANSWERS,

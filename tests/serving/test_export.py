@@ -134,16 +134,6 @@ def test_any_function_can_be_published(tmp_path):
     assert kt.ExportedModel(version)(x=[1.0, 5.0])["y"].tolist() == [3.0, 15.0]
 
 
-def test_the_quick_start_asks_grappler_only_to_inline():
-    from tensorflow.core.protobuf.config_pb2 import ConfigProto
-
-    from keras_transformer.serving.runtime.session import ONLY_INLINING
-
-    once = {"meta_optimizer_iterations": "ONE", "disable_tfg_optimizer": True}
-    expected = ConfigProto(graph_options={"rewrite_options": {**once, "optimizers": ["function"]}})
-    assert ConfigProto.FromString(ONLY_INLINING) == expected
-
-
 @pytest.mark.slow
 def test_verifying_in_several_processes_gives_each_signature_its_own_answer(version):
     alone, shared = (kt.verify_export(version, 1, processes=count) for count in (1, 4))

@@ -13,7 +13,8 @@ import pytest
 
 import keras_transformer as kt
 from keras_transformer.cli.main import main
-from keras_transformer.serving.files import BATCHING, CARD, GRAPH
+from keras_transformer.paths import CARD
+from keras_transformer.serving.files import BATCHING, GRAPH
 from keras_transformer.serving.runtime.exported import read_card
 from tests.serving.files import replace_graph
 from tests.test_formats import unpacked

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from keras_transformer.errors import ExportError, cause
-from keras_transformer.serving.files import CARD, MODEL_ANSWERS
-from keras_transformer.serving.runtime.saved_graph import damaged
+from keras_transformer.paths import CARD
+from keras_transformer.serving.files import MODEL_ANSWERS, damaged
 from keras_transformer.status import Status
 
 Outputs = dict[str, np.ndarray]

@@ -13,23 +13,23 @@ from typing import Any
 import numpy as np
 
 from keras_transformer.errors import ExportError, InputError, cause, text_rows
-from keras_transformer.paths import find_export, local_path
+from keras_transformer.paths import CARD, find_export, local_path
 from keras_transformer.requests.reporter import Reporter
 from keras_transformer.serving.files import (
-    CARD,
     DEFAULT,
     FORMAT_VERSION,
     INT8_NEEDS,
     INT8_OP,
     VARIABLES,
+    damaged,
 )
 from keras_transformer.serving.runtime.saved_graph import (
-    damaged,
+    only_inlining,
     read_signatures,
     refuse_unsafe_ops,
     without,
 )
-from keras_transformer.serving.runtime.session import ONLY_INLINING, Session, SessionError
+from keras_transformer.serving.runtime.session import Session, SessionError
 from keras_transformer.speech.recordings import Recording, as_files, recording_list
 from keras_transformer.status import Reply, Status
 
@@ -82,7 +82,7 @@ class ExportedModel:
         self.signatures = {name: sorted(own.inputs) for name, own in self._signatures.items()}
         try:
             with without(held.keys() - self._signatures.keys(), self.path) as folder:
-                self._session = Session(folder, ONLY_INLINING if quick_start else b"")
+                self._session = Session(folder, only_inlining() if quick_start else b"")
         except SessionError as error:
             refuse_without_int8(self.path, str(error))
             raise damaged(self.path, cause(error)) from error

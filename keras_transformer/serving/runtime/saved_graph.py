@@ -1,96 +1,51 @@
-"""Reads `saved_model.pb`: its signatures, and the ops that they would run.
-
-Importing TensorFlow takes seconds, so the part of its schema that is needed stands here. Field
-numbers never change, other fields are kept as they are, and a map is read as the list of entries
-that it is on the wire.
-"""
+"""Reads `saved_model.pb`: its signatures, and the ops that they would run."""
 
 import contextlib
 import dataclasses
 import functools
+import importlib.util
 import re
+import sys
 import tempfile
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from google.protobuf.message import DecodeError
 
 from keras_transformer.errors import InputError
-from keras_transformer.serving.files import GRAPH
+from keras_transformer.serving.files import GRAPH, damaged
 from keras_transformer.serving.runtime.session import DTYPES
 
-# Each field's number and type; a type in a list is repeated.
-_SCHEMA: dict[str, dict[str, tuple[int, Any]]] = {
-    "SavedModel": {"meta_graphs": (2, ["MetaGraph"])},
-    "MetaGraph": {
-        "graph_def": (2, "Graph"),
-        "saver_def": (3, "Saver"),
-        "collection_def": (4, ["CollectionEntry"]),
-        "signature_def": (5, ["SignatureEntry"]),
-    },
-    "Saver": {"restore_op_name": (3, "string")},
-    "CollectionEntry": {"value": (2, "Collection")},
-    "Collection": {"node_list": (1, "NodeList")},
-    "NodeList": {"value": (1, ["string"])},
-    "SignatureEntry": {"key": (1, "string"), "value": (2, "Signature")},
-    "Signature": {"inputs": (1, ["TensorEntry"]), "outputs": (2, ["TensorEntry"])},
-    "TensorEntry": {"key": (1, "string"), "value": (2, "TensorInfo")},
-    "TensorInfo": {"name": (1, "string"), "dtype": (2, "int32"), "tensor_shape": (3, "Shape")},
-    "Shape": {"dim": (2, ["Dim"])},
-    "Dim": {"size": (1, "int64")},
-    "Graph": {"node": (1, ["Node"]), "library": (2, "Library")},
-    "Library": {"function": (1, ["Function"])},
-    "Function": {"signature": (1, "Named"), "node_def": (3, ["Node"])},
-    "Named": {"name": (1, "string")},
-    "Node": {
-        "name": (1, "string"),
-        "op": (2, "string"),
-        "input": (3, ["string"]),
-        "attr": (5, ["AttrEntry"]),
-    },
-    "AttrEntry": {"key": (1, "string"), "value": (2, "Attr")},
-    "Attr": {"list": (1, "AttrList"), "b": (5, "bool"), "func": (10, "Named")},
-    "AttrList": {"func": (9, ["Named"])},
-}
+
+@functools.cache
+def _protos(name: str) -> Any:
+    """One of TensorFlow's generated modules, without the seconds that its `__init__.py` takes."""
+    is_bare = "tensorflow" not in sys.modules
+    if is_bare and (spec := importlib.util.find_spec("tensorflow")):
+        sys.modules["tensorflow"] = importlib.util.module_from_spec(spec)
+    try:
+        return importlib.import_module(f"tensorflow.core.protobuf.{name}")
+    finally:  # A later `import tensorflow` must find the real package.
+        for module in [x for x in sys.modules if is_bare and x.split(".")[0] == "tensorflow"]:
+            del sys.modules[module]
+
+
+def only_inlining() -> bytes:
+    """A Session's config. Grappler's other work doubles the loading, and speeds up no search."""
+    once = {"meta_optimizer_iterations": "ONE", "disable_tfg_optimizer": True}
+    options = {"rewrite_options": {"optimizers": ["function"], **once}}
+    return _protos("config_pb2").ConfigProto(graph_options=options).SerializeToString()
 
 
 def read_saved_model(folder: Path) -> Any:
     """It has one meta graph. With more, the one that is checked might not be the one loaded."""
     with contextlib.suppress(DecodeError):
-        saved = _saved_model().FromString((folder / GRAPH).read_bytes())
+        saved = _protos("saved_model_pb2").SavedModel.FromString((folder / GRAPH).read_bytes())
         if len(saved.meta_graphs) == 1:
             return saved
     raise damaged(folder, f"its {GRAPH} is unreadable.")
-
-
-def damaged(folder: Path, how: str) -> InputError:
-    return InputError(f"The export at {folder} is damaged: {how}")
-
-
-@functools.cache
-def _saved_model() -> Any:
-    field_type = descriptor_pb2.FieldDescriptorProto
-    # proto3 would drop an attribute that is false when the graph is written again, and proto2
-    # would let through a name that is not UTF-8.
-    file = descriptor_pb2.FileDescriptorProto(
-        name="saved_model.proto", syntax="editions", edition="EDITION_2023"
-    )
-    for message, fields in _SCHEMA.items():
-        declared = file.message_type.add(name=message)
-        for name, (number, kind) in fields.items():
-            field = declared.field.add(name=name, number=number, label=field_type.LABEL_OPTIONAL)
-            if isinstance(kind, list):
-                field.label, kind = field_type.LABEL_REPEATED, kind[0]
-            if kind in _SCHEMA:
-                field.type, field.type_name = field_type.TYPE_MESSAGE, f".{kind}"
-            else:
-                field.type = field_type.Type.Value(f"TYPE_{kind.upper()}")
-    pool = descriptor_pool.DescriptorPool()
-    pool.Add(file)
-    return message_factory.GetMessageClass(pool.FindMessageTypeByName("SavedModel"))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -114,18 +69,21 @@ class Signature:
 
 def read_signatures(folder: Path) -> dict[str, Signature]:
     signatures = {}
-    for entry in read_saved_model(folder).meta_graphs[0].signature_def:
-        if entry.key.startswith("__"):  # The loader's own.
+    for name, own in sorted(read_saved_model(folder).meta_graphs[0].signature_def.items()):
+        if name.startswith("__"):  # The loader's own.
             continue
-        inputs, outputs = entry.value.inputs, entry.value.outputs
-        if not (inputs and outputs and all(x.value.dtype in DTYPES for x in (*inputs, *outputs))):
+        if not (own.inputs and own.outputs and all(x.dtype in DTYPES for x in _tensors(own))):
             raise InputError(
-                f"`{entry.key}` of the export at {folder} cannot be called: its inputs and outputs "
+                f"`{name}` of the export at {folder} cannot be called: its inputs and outputs "
                 "must be strings, booleans or numbers of NumPy's own types."
             )
-        tensors = dict(sorted((x.key, x.value.name) for x in outputs))
-        signatures[entry.key] = Signature(entry.key, {x.key: x.value for x in inputs}, tensors)
+        outputs = {key: own.outputs[key].name for key in sorted(own.outputs)}
+        signatures[name] = Signature(name, dict(own.inputs), outputs)
     return signatures
+
+
+def _tensors(signature: Any) -> list[Any]:
+    return [*signature.inputs.values(), *signature.outputs.values()]
 
 
 def _array(name: str, given: Any, info: Any) -> np.ndarray:
@@ -179,10 +137,16 @@ def refuse_unsafe_ops(folder: Path, xla: bool = False) -> None:
 
 
 def reachable_ops(folder: Path) -> set[str]:
-    """The ops that loading an export and calling its signatures can run."""
+    return {node.op for node in reachable_nodes(folder)}
+
+
+def reachable_nodes(folder: Path) -> list[Any]:
+    """Those that loading an export and calling its signatures can run."""
     nodes, functions = _reached(read_saved_model(folder).meta_graphs[0])
-    inner = (node for body in functions.values() for node in body)
-    return {_op(node) for node in (*nodes.values(), *inner)} - functions.keys()
+    every = [*nodes.values(), *(node for body in functions.values() for node in body)]
+    for node in every:
+        node.op = "XlaLaunch" if node.attr["_XlaMustCompile"].b else node.op  # As it will be run.
+    return [node for node in every if node.op not in functions]
 
 
 def _reached(meta_graph: Any) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -219,25 +183,19 @@ def _node_names(tensors: Iterable[str]) -> Iterator[str]:
 
 def _entry_points(meta_graph: Any) -> Iterator[str]:
     yield meta_graph.saver_def.restore_op_name
-    for signature in meta_graph.signature_def:
-        yield from (x.value.name for x in (*signature.value.inputs, *signature.value.outputs))
-    for collection in meta_graph.collection_def:
-        yield from collection.value.node_list.value
+    for signature in meta_graph.signature_def.values():
+        yield from (tensor.name for tensor in _tensors(signature))
+    for collection in meta_graph.collection_def.values():
+        yield from collection.node_list.value
 
 
-def _callees(nodes: Iterable[Any]) -> Iterator[str]:
+def _callees(nodes: Iterable[Any]) -> list[str]:
     """A node may call a function by its attributes, or have one as its op."""
-    for node in nodes:
-        yield from (node.op, *_named_functions(node))
+    return [name for node in nodes for name in (node.op, *_named_functions(node))]
 
 
 def _named_functions(node: Any) -> list[str]:
-    return [f.name for x in node.attr for f in (x.value.func, *x.value.list.func) if f.name]
-
-
-def _op(node: Any) -> str:
-    compiled = any(entry.key == "_XlaMustCompile" and entry.value.b for entry in node.attr)
-    return "XlaLaunch" if compiled else node.op
+    return [f.name for x in node.attr.values() for f in (x.func, *x.list.func) if f.name]
 
 
 @contextlib.contextmanager
@@ -248,7 +206,8 @@ def without(signatures: Collection[str], export: Path) -> Iterator[Path]:
         return
     saved = read_saved_model(export)
     meta_graph = saved.meta_graphs[0]
-    _keep(meta_graph.signature_def, lambda entry: entry.key not in signatures)
+    for name in signatures:
+        del meta_graph.signature_def[name]
     (nodes, functions), graph = _reached(meta_graph), meta_graph.graph_def
     # The loader feeds some placeholders by name, whether or not anything reads them.
     _keep(graph.node, lambda node: node.name in nodes or not (node.input or _named_functions(node)))

@@ -35,9 +35,6 @@ DTYPES: dict[int, np.dtype] = {
 _NUMBERS = {dtype: number for number, dtype in DTYPES.items()}
 _STRING_SIZE = 24  # of a `TF_TString`
 _OUT_OF_MEMORY = 8
-# A `ConfigProto` with which Grappler only inlines functions, once. Its other work takes longer than
-# all the rest of loading, and makes a search no faster.
-ONLY_INLINING = b"R\x12R\x10`\x01\x80\x02\x01\xa2\x06\x08function"
 
 _P = c_void_p
 _FUNCTIONS: dict[str, tuple[Any, ...]] = {  # The result, and then the arguments.
