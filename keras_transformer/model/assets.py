@@ -13,6 +13,7 @@ from keras_transformer.decoding.replay.replay import Replay
 from keras_transformer.errors import InputError
 from keras_transformer.layers.base import register
 from keras_transformer.layers.embedding import TokenEmbedding
+from keras_transformer.model.heritage import Heritage
 from keras_transformer.model.options import DecodingOptions
 from keras_transformer.speech.instruction import Instruction
 from keras_transformer.tokenizers.base import BaseTokenizer
@@ -41,6 +42,7 @@ class TextAssets(keras.Layer):
         source_name: str | None = None,
         target_name: str | None = None,
         instruction: Instruction | None = None,
+        heritage: Heritage | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**{"name": "text_assets", **kwargs, "autocast": False})
@@ -50,6 +52,7 @@ class TextAssets(keras.Layer):
         self.decoding = decoding or DecodingOptions()
         self.source_name, self.target_name = source_name, target_name
         self.instruction = instruction or Instruction()
+        self.heritage = heritage
 
     def build(self, logits_shape: Shape) -> None:
         pass
@@ -69,6 +72,7 @@ class TextAssets(keras.Layer):
         config = {name: getattr(self, name) for name in (*_DEFAULT_IDS, *_TOKENIZERS)}
         config |= {name: getattr(self, name) for name in _INPUT_NAMES if self.target_name}
         config |= {"instruction": dataclasses.asdict(self.instruction)} if self.instruction else {}
+        config |= {"heritage": self.heritage.to_json()} if self.heritage else {}
         return {**super().get_config(), **config, "decoding": dataclasses.asdict(self.decoding)}
 
     @classmethod
@@ -79,6 +83,8 @@ class TextAssets(keras.Layer):
                 config[name] = keras.saving.deserialize_keras_object(config[name])
         if instruction := keras.saving.deserialize_keras_object(config.get("instruction")):
             config["instruction"] = Instruction(**instruction)
+        if "heritage" in config:
+            config["heritage"] = Heritage.from_json(config["heritage"])
         decoding = keras.saving.deserialize_keras_object(config["decoding"])
         return cls(**{**config, "decoding": DecodingOptions(**decoding)})
 
@@ -90,7 +96,7 @@ def with_assets(
     given = {name: value for name, value in given.items() if value is not None}
     earlier: dict[str, Any] = {}
     if isinstance((call := producer(logits)).operation, TextAssets):
-        names = (*_DEFAULT_IDS, *_TOKENIZERS, *_INPUT_NAMES, "decoding", "instruction")
+        names = (*_DEFAULT_IDS, *_TOKENIZERS, *_INPUT_NAMES, "decoding", "instruction", "heritage")
         earlier = {name: getattr(call.operation, name) for name in names}
         if given.items() <= earlier.items() and start_token is end_token is None:
             return logits

@@ -34,6 +34,8 @@ def write_blueprint(model: keras.Model, export: Path) -> list[np.ndarray]:
         (folder / _INDEX).write_text(json.dumps(index))
         config = json.loads((folder / _CONFIG).read_bytes())
         config.pop("compile_config", None)
+        for layer in config["config"].get("layers", ()):  # The card has what is left of it.
+            layer["config"].pop("heritage", None)
         (folder / _CONFIG).write_text(json.dumps(config))
         zip_folder(folder, export / BLUEPRINT, zipfile.ZIP_DEFLATED)
     return others

@@ -11,20 +11,24 @@ import keras
 
 from keras_transformer.errors import InputError
 from keras_transformer.model.blueprint import WEIGHTS_FILE, unpacked, zip_folder
+from keras_transformer.model.heritage import Heritage
 from keras_transformer.model.round_trip import root_cause
 from keras_transformer.model.seq2seq import Seq2Seq
-from keras_transformer.paths import MODEL_FILE, PARTIAL, local_path, model_export, replacing
+from keras_transformer.paths import CARD, MODEL_FILE, PARTIAL, local_path, model_export, replacing
 
 
 def load_model(path: str | Path) -> Seq2Seq:
     """Loads a `.keras` file, its unzipped form, a run folder's model or an export, uncompiled.
+
+    From an export, the model takes the export's options as its `decoding`. It also keeps the
+    export's other settings and its `about`, which the next export of it starts from.
 
     No code is run from any of them, and none of an export's graph.
     """
     path = local_path(path)
     if export := model_export(path):
         with unpacked(export) as folder:
-            return _load(folder, export)
+            return _with_its_card(_load(folder, export), export)
     if (path / WEIGHTS_FILE).is_file() and not (path / MODEL_FILE).is_file():
         return _load(path, path)
     file = path / MODEL_FILE if path.is_dir() else path
@@ -71,6 +75,18 @@ def _load(path: Path, origin: Path) -> Seq2Seq:
     model = _seq2seq(_read(path, origin), origin)
     if model.tokenizer is not None and not (path / "assets").is_dir():
         raise InputError(f"Cannot load {origin}: it has no `assets` folder with the vocabulary.")
+    return model
+
+
+def _with_its_card(model: Seq2Seq, export: Path) -> Seq2Seq:
+    try:
+        card = json.loads((export / CARD).read_bytes())
+        # The card's `n_best` is that of `serving_default`, which is always 1.
+        n_best = min(model.decoding.n_best, card["decoding"]["beam_size"])
+        model.decoding = model.decoding.replace(**card["decoding"] | {"n_best": n_best})
+        model.translator.assets.heritage = Heritage.of(card, model)
+    except (OSError, ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+        raise InputError(f"{export} has no readable {CARD}: {root_cause(error)}") from error
     return model
 
 
