@@ -82,8 +82,7 @@ def test_the_cards_commands_parse_and_name_recipes_that_are_here():
 @pytest.mark.slow
 def test_it_verifies_and_loads_back_as_the_model_that_it_serves(model, exported):
     assert len(kt.verify_export(SHIPPED, repeats=1).outputs) == 6
-    options = {name: exported.card["decoding"][name] for name in ("beam_size", "length_penalty")}
-    assert model.translate(list(WRITTEN), **options) == exported.translate(list(WRITTEN))
+    assert model.translate(list(WRITTEN)) == exported.translate(list(WRITTEN))
 
 
 @pytest.mark.slow

@@ -51,7 +51,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_options(saved, _SAMPLING)
     saved.add_argument("--about", metavar="F", help="a JSON object for the card, up to 16 MiB")
     saved.add_argument(
-        "--xla", action="store_true", default=None, help="compile the search for single sentences"
+        "--xla",
+        action=argparse.BooleanOptionalAction,
+        help="compile the search for one sentence",
     )
     saved.add_argument(
         "--work-budget",

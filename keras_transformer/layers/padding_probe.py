@@ -21,10 +21,13 @@ def random_ids(rng: np.random.Generator, shape: Any, vocab_size: int, pad_id: in
     return rng.choice(np.delete(np.arange(vocab_size, dtype="int32"), pad_id), shape)
 
 
+def is_half(model: keras.Model) -> bool:
+    return any("16" in layer.compute_dtype for layer in nested_layers(model))
+
+
 def rounding_of(model: keras.Model) -> float:
     """The share of their size by which a model's outputs may differ on another device or shape."""
-    is_half = any("16" in layer.compute_dtype for layer in nested_layers(model))
-    return 0.1 if is_half else 1e-3  # A GPU's float32 products have ten bits.
+    return 0.1 if is_half(model) else 1e-3  # A GPU's float32 products have ten bits.
 
 
 def padding_effect(

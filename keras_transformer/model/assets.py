@@ -52,7 +52,7 @@ class TextAssets(keras.Layer):
         self.decoding = decoding or DecodingOptions()
         self.source_name, self.target_name = source_name, target_name
         self.instruction = instruction or Instruction()
-        self.heritage = heritage
+        self.heritage = heritage or Heritage()
 
     def build(self, logits_shape: Shape) -> None:
         pass

@@ -10,6 +10,7 @@ from keras import ops
 from keras_transformer.backend.tensors import Shape, Tensor
 from keras_transformer.errors import InputError
 from keras_transformer.layers.base import register
+from keras_transformer.model.heritage import Heritage
 from keras_transformer.model.seq2seq import Seq2Seq
 from keras_transformer.tokenizers.base import BaseTokenizer
 
@@ -63,7 +64,7 @@ def Ensemble(models: Iterable[Seq2Seq]) -> Seq2Seq:
     if not all(model.decoding.protect_spans for model in models):
         decoding = decoding.replace(protect_spans=False, glossary=())
     assets = first.translator.assets
-    return Seq2Seq(
+    ensemble = Seq2Seq(
         inputs,
         logits,
         name="ensemble",
@@ -72,6 +73,9 @@ def Ensemble(models: Iterable[Seq2Seq]) -> Seq2Seq:
         decoding=decoding,
         **first.replay.ids._asdict(),
     )
+    heritages = [model.translator.assets.heritage for model in models]
+    ensemble.translator.assets.heritage = Heritage.joined(heritages)
+    return ensemble
 
 
 def _member(model: Seq2Seq, number: int) -> keras.Model:

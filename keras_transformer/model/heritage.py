@@ -44,6 +44,16 @@ class Heritage:
             del settings["n_best"]
         return cls(settings, about, weights_digest(model) if about else "")
 
+    @classmethod
+    def joined(cls, members: list["Heritage"]) -> "Heritage":
+        """An ensemble's: the first member's settings, and the credit of them all."""
+        credits = [credit for member in members if (credit := credit_in(member.about))]
+        are_alike = all(credit == credits[0] for credit in credits)
+        return cls(members[0].settings, next(iter(credits), {}) if are_alike else {"data": credits})
+
+    def __bool__(self) -> bool:
+        return bool(self.settings or self.about)
+
     def about_for(self, model: keras.Model) -> dict[str, Any]:
         """All the facts while the weights are the export's, and after that the data's credit."""
         is_same = not self.about or weights_digest(model) == self.weights

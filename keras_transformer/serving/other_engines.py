@@ -5,14 +5,9 @@ It appears whole, and only once its engine has given the model's log-probabiliti
 """
 
 import contextlib
-import errno
-import json
-import shutil
-import uuid
 import warnings
 from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import Any
 
 import keras
 import numpy as np
@@ -22,7 +17,7 @@ from keras_transformer.decoding.replay.replay import Replay
 from keras_transformer.errors import DataWarning, ExportError, InputError
 from keras_transformer.model.options import DecodingOptions
 from keras_transformer.model.seq2seq import Seq2Seq
-from keras_transformer.paths import PARTIAL, sync
+from keras_transformer.serving.publish import rename, staging
 from keras_transformer.tokenizers.base import BaseTokenizer
 from keras_transformer.tokenizers.keras_nlp import KerasNLPTokenizer
 from keras_transformer.translation.options import TEXT_STEPS
@@ -38,21 +33,10 @@ def new_folder(folder: Path) -> Iterator[Path]:
     taken = InputError(f"{folder} already exists. Give a folder that is new or empty.")
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise taken
-    final = folder.resolve()
-    staged = final.with_name(f"{PARTIAL}{uuid.uuid4().hex}")
-    staged.mkdir(parents=True)
-    try:
+    with staging(folder.resolve().parent) as staged:
         yield staged
-        for written in (*staged.rglob("*"), staged):
-            sync(written)
-        staged.rename(final)  # This replaces an empty folder, and no other.
-        sync(final.parent)
-    except OSError as error:
-        if error.errno in (errno.ENOTEMPTY, errno.EEXIST, errno.ENOTDIR):
-            raise taken from error
-        raise
-    finally:
-        shutil.rmtree(staged, ignore_errors=True)
+        if not rename(staged, folder.resolve().name):
+            raise taken
 
 
 def refuse_work_on_text(engine: str, options: DecodingOptions, asked: Collection[str] = ()) -> None:
@@ -132,8 +116,3 @@ def framing(model: Seq2Seq) -> dict[str, list[int]]:
         "source_end": list(getattr(reader, "source_end", ())),
         "target_start": list(getattr(writer, "target_start", ())),
     }
-
-
-def write_json(path: Path, value: Any) -> None:
-    text = json.dumps(value, indent=2, ensure_ascii=False, default=lambda x: x.item())
-    path.write_text(text + "\n", "utf-8")

@@ -6,7 +6,6 @@ from keras import layers, ops
 
 import keras_transformer as kt
 from keras_transformer.requests.strings import as_strings
-from keras_transformer.tokenizers.framing import Framing
 from tests import support
 
 LABELS = ["low", "middle", "hög"]
@@ -48,10 +47,11 @@ def serving(model, tokenizer, labels=LABELS, multi_label=None, max_source_length
     """The signature that an export would hold, as a function of NumPy's arrays."""
     import tensorflow as tf
 
-    from keras_transformer.serving.graph.classifier.signature import Classifier
+    from keras_transformer.serving.graph.one_pass.servable import OnePass
+    from keras_transformer.serving.graph.saving import traced
 
-    classifier = Classifier(model, Framing.of(tokenizer), labels, multi_label, max_source_length)
-    signature = classifier.traced()
+    classifier = OnePass(model, tokenizer, labels, multi_label, max_source_length)
+    signature = traced(classifier, "serving_default")
 
     def call(texts):
         outputs = signature(text=tf.constant(as_strings(texts), tf.string))

@@ -4,12 +4,14 @@ import json
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
+import keras
 import numpy as np
 import pytest
 
 import keras_transformer as kt
+from keras_transformer.requests.limits import Limits
 from keras_transformer.serving import publish
-from keras_transformer.serving.warm_up import WarmUp
+from keras_transformer.serving.servable import Servable
 from tests import support
 from tests.decoding import graphs
 from tests.serving.files import batching_of, replace_graph
@@ -120,18 +122,35 @@ def test_an_export_that_answers_differently_is_not_published(tmp_path, monkeypat
     assert not list(tmp_path.iterdir())
 
 
-def test_any_function_can_be_published(tmp_path):
-    import tensorflow as tf
+class Scaling(Servable):
+    """Neither text nor search."""
 
-    factor, seen = tf.Variable(3.0), []
-    spec = tf.TensorSpec([None], tf.float32, "x")
-    scale = tf.function(lambda x: {"y": x * factor}).get_concrete_function(spec)
-    warm_up = [WarmUp("serving_default", {"x": np.array([2.0], "float32")})]
-    card = {"kind": "encoder", "limits": {"request_rows": 64}}
-    servable = publish.Servable({"serving_default": scale}, [factor], [], warm_up, card, 8, 64)
-    version = publish.publish(tmp_path, lambda _: servable, lambda _, wait: seen.append(wait()))
-    assert seen[0].outputs["serving_default"]["y"].tolist() == [6.0]
-    assert kt.ExportedModel(version)(x=[1.0, 5.0])["y"].tolist() == [3.0, 15.0]
+    def __init__(self):
+        self.model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(3)])
+        self.inputs, self.modules = {"serving_default": {"x": ((None, 2), "float32")}}, []
+        self.limits = Limits(0, 0, 0, request_rows=64)
+
+    def answer(self, signature, inputs):
+        return self.own_answer(inputs)
+
+    def own_answer(self, inputs):
+        status = keras.ops.zeros_like(inputs["x"][:, 0], "int32")
+        return {"y": self.model(inputs["x"]), "status": status}
+
+    def samples(self):
+        return {"x": support.floats(4, 2)}
+
+    def card(self):
+        return {"kind": "encoder"}
+
+
+def test_any_models_signatures_can_be_published(tmp_path):
+    servable, rows = Scaling(), support.floats(5, 2, seed=1)
+    exported = kt.ExportedModel(publish.publish(servable, tmp_path, about={}))
+    kernel, bias = servable.model.get_weights()
+    assert_close(exported(x=rows)["y"], rows @ kernel + bias)
+    assert exported.card["architecture"]["parameters"] == 9
+    assert batching_of(exported.path).max_batch_size.value == 64
 
 
 @pytest.mark.slow

@@ -11,7 +11,8 @@ from keras import layers, ops
 import keras_transformer as kt
 from keras_transformer.cli.main import main
 from keras_transformer.serving.files import GRAPH, INT8_OP, MODEL_ANSWERS
-from keras_transformer.serving.quantization import stored_weights
+from keras_transformer.serving.runtime.exported import read_card
+from keras_transformer.serving.weights import stored_weights
 from tests import support
 from tests.support import SHIPPED, floats
 
@@ -105,7 +106,7 @@ def test_keras_layers_multiply_in_int8_and_are_left_as_they_were():
     batch, before = support.padded_ids([5, 2]), support.perturbed(model, 0.1).get_weights()
     expected = model(batch).numpy()
 
-    with stored_weights(model, "int8") as variables:
+    with stored_weights(model, int8=True) as variables:
         traced = tf.function(model.__call__, autograph=False).get_concrete_function(batch)
     assert 0 < np.linalg.norm(traced(batch) - expected) < 0.04 * np.linalg.norm(expected)
     assert [op.type for op in traced.graph.get_operations()].count(INT8_OP) == 8
@@ -119,7 +120,7 @@ def test_keras_layers_multiply_in_int8_and_are_left_as_they_were():
 
 def test_what_cannot_work_is_refused_at_once(tmp_path, monkeypatch):
     model = support.small_model()
-    with pytest.raises(kt.InputError, match="must be 'int8' or None"):
+    with pytest.raises(kt.InputError, match="must be one of None, 'int8'"):
         kt.export(model, tmp_path, quantization="int4")
     with pytest.raises(kt.InputError, match="XLA cannot"):
         kt.export(model, tmp_path, quantization="int8", xla=True)
@@ -153,6 +154,9 @@ def test_it_is_small_and_close_to_the_model_and_says_so(rounded, capsys):
     exported = kt.ExportedModel(rounded)
     found, own = (x.translate(ORDINARY) for x in (exported, kt.ExportedModel(SHIPPED, [])))
     assert sum(map(str.__eq__, found, own)) >= 0.8 * len(ORDINARY)
+    for name in ("about", "n_best", "sampling"):
+        assert exported.card[name] == read_card(SHIPPED)[name]
+    assert exported.card["decoding"]["length_penalty"] == 1.0
     stated = exported.card["quantization"]
     assert "private" in stated["needs"] and "x86" in stated["needs"]
     assert 0 < stated["divergence"] < 0.01 and stated["agreement"] > 0.8

@@ -8,6 +8,7 @@ import keras_transformer as kt
 from keras_transformer import Status
 from tests import support
 from tests.decoding import graphs
+from tests.serving import classifiers
 from tests.serving.files import batching_of
 from tests.support import assert_close, floats, padded_ids
 
@@ -85,3 +86,31 @@ def test_a_model_whose_weights_are_nan_is_not_published(tmp_path):
     model.weights[0].assign(model.weights[0] * np.nan)
     with pytest.warns(kt.DecodingWarning), pytest.raises(kt.ExportError, match="hold NaN"):
         kt.export(model, tmp_path, signatures=[], max_length=3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("searches", [True, False])
+def test_recurrent_layers_are_exported_for_a_cpu_where_keras_sees_a_gpu(
+    tokenizer, tmp_path, monkeypatch, searches
+):
+    import tensorflow as tf
+
+    lstm, gru = keras.layers.LSTM(4, return_sequences=True), keras.layers.GRU
+    both = keras.Sequential(
+        [keras.layers.Bidirectional(lstm), gru(graphs.WIDTH, return_sequences=True)]
+    )
+    if searches:
+        model = graphs.model_of(graphs.around(encode=both))
+        settings = {"signatures": [], "beam_size": 1, "max_length": 3}
+    else:
+        settings = {"tokenizer": tokenizer}
+        embed = keras.layers.Embedding(tokenizer.vocab_size, 8, mask_zero=True)
+        model = classifiers.functional(embed, both, keras.layers.GlobalAveragePooling1D())
+    monkeypatch.setattr("keras.src.backend.tensorflow.rnn._is_gpu_available", lambda: True)
+
+    version = kt.export(model, tmp_path, **settings)
+    assert b"Cudnn" not in (version / "saved_model.pb").read_bytes()
+    afterwards = tf.function(both, autograph=False).get_concrete_function(
+        floats(2, 3, both.input_shape[-1])
+    )
+    assert "CudnnRNNV3" in {op.type for op in afterwards.graph.get_operations()}

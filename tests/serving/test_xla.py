@@ -32,7 +32,7 @@ def test_each_length_is_warmed_up_and_answers_as_the_model_does(translator, tmp_
 def test_a_search_that_outgrows_its_first_cache_equals_the_ordinary_one():
     import tensorflow as tf
 
-    from keras_transformer.serving.graph.compiled import compiled_search
+    from keras_transformer.serving.graph.search.compiled import CompiledSearch
 
     shape = {"encoder_layers": 1, "decoder_layers": 1, "d_model": 16, "positions": "relative"}
     config = kt.TransformerConfig.preset("tiny", **shape)
@@ -40,8 +40,8 @@ def test_a_search_that_outgrows_its_first_cache_equals_the_ordinary_one():
     asked, one = kt.DecodingOptions(min_length=20), tf.ones(1, tf.int32)  # The first holds 16.
     engine, options = model.translator.engine, model.intake.search_options(asked)
     rows = model.intake.search_rows(asked, 4 * one, None, one)
-    job, caps = Job({"source": tf.constant([[5, 6, 7, 3]])}, rows), tf.constant([42, 74, 138])
-    search = tf.function(lambda x: compiled_search(engine, caps, x, options), autograph=False)
+    job, compiled = Job({"source": tf.constant([[5, 6, 7, 3]])}, rows), CompiledSearch(model, asked)
+    search = tf.function(lambda x: compiled(x, options), autograph=False)
     found, _ = search(job)
     expected, _ = engine.search_whole(job, options, None, found.tokens.shape[2])
     assert found.tokens.numpy().tolist() == expected.tokens.numpy().tolist()

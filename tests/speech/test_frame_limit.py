@@ -6,8 +6,6 @@ from keras import layers
 
 import keras_transformer as kt
 from keras_transformer import Status
-from keras_transformer.serving.graph.signatures import serve
-from keras_transformer.serving.plan import Plan
 from tests.support import VOCAB, WIDTH, floats
 
 pytestmark = [
@@ -58,8 +56,8 @@ def test_a_request_is_read_up_to_the_frames_that_fill_the_table():
         model_with(layers.Masking(), kt.Subsampling(4), table(150)),
         floats(2, 601, WIDTH),
     )
-    plan = Plan.of(model, {"max_length": 2, "beam_size": 1}, [], None, False, 30)
+    from keras_transformer.serving.graph.search.servable import Search
+
     frames[0, 600] = 0
-    pipeline = model.translator.pipeline(plan.limits)
-    answer = serve("serving_default", {"source": frames}, pipeline, plan)
+    answer = Search(model, {"max_length": 2, "beam_size": 1}).own_answer({"source": frames})
     assert answer["status"].tolist() == [Status.OK, Status.SOURCE_CUT]

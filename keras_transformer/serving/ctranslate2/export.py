@@ -15,6 +15,7 @@ from keras_transformer.model.seq2seq import Seq2Seq
 from keras_transformer.paths import local_path
 from keras_transformer.serving import other_engines
 from keras_transformer.serving.ctranslate2.layout import Layout, Stack, check_options, read_layout
+from keras_transformer.serving.publish import write_json
 
 QUANTIZATIONS = (
     *("int8", "int8_float32", "int8_float16", "int8_bfloat16"),
@@ -71,7 +72,7 @@ def _write(model: Seq2Seq, layout: Layout, quantization: str | None, folder: Pat
         for name, ids in other_engines.framing(model).items()
     }
     settings = {**framing, "options": _options(model, vocabularies.target)}
-    other_engines.write_json(folder / other_engines.SETTINGS, settings)
+    write_json(folder / other_engines.SETTINGS, settings)
 
 
 def _options(model: Seq2Seq, tokens: list[str]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Saves functions and their variables as a SavedModel, without what nothing needs to run it."""
+"""Traces signatures, and saves them as a SavedModel without what nothing needs to run it."""
 
 import itertools
 from pathlib import Path
@@ -11,19 +11,31 @@ from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 from keras_transformer.serving.files import GRAPH
 from keras_transformer.serving.graph.int8.steady import make_steady
 from keras_transformer.serving.graph.unicode_tables import carry_unicode_tables
+from keras_transformer.serving.servable import Servable
 
 TENSORFLOW_VERSION: str = tf.__version__
 
 
-def save_graph(
-    folder: Path,
-    signatures: dict[str, Any],
-    weights: list[Any],
-    modules: list[tf.Module],
-    steady: bool = False,
-) -> None:
-    root = tf.Module()
-    root.tokenizers = modules
+def traced(servable: Servable, name: str) -> Any:
+    """One signature as a concrete function."""
+
+    def signature(**inputs: tf.Tensor) -> Any:
+        return servable.answer(name, inputs)
+
+    specs = {key: tf.TensorSpec(*spec, key) for key, spec in servable.inputs[name].items()}
+    return tf.function(signature, autograph=False).get_concrete_function(**specs)
+
+
+def at_most(rows: int, batch: tf.Tensor) -> tf.Tensor:
+    """Fails a larger request as a whole, where even a refused row's answer would take much room."""
+    check = tf.Assert(tf.shape(batch)[0] <= rows, [f"A request may have at most {rows} rows."])
+    with tf.control_dependencies([check]):
+        return tf.identity(batch)
+
+
+def save_graph(folder: Path, servable: Servable, weights: list[Any], steady: bool) -> None:
+    signatures, root = {name: traced(servable, name) for name in servable.inputs}, tf.Module()
+    root.tokenizers = servable.modules
     # The bare variables and no others: Keras's wrappers are lost on the server's loader, and a
     # model would bring its optimizer's slots along.
     root.weights = [x if isinstance(x, tf.Variable) else tf.Variable(x) for x in weights]

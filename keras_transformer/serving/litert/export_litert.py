@@ -19,6 +19,7 @@ from keras_transformer.model.seq2seq import Seq2Seq
 from keras_transformer.paths import local_path
 from keras_transformer.requests.options import GREEDY, LENGTH_ALLOWANCE
 from keras_transformer.serving import other_engines
+from keras_transformer.serving.publish import write_json
 
 MODEL = "model.tflite"
 
@@ -183,7 +184,7 @@ def _write_text_files(folder: Path, model: Seq2Seq, sizes: _Sizes) -> None:
     for side, tokenizer in {"source": reader, "target": writer}.items():
         if tokenizer is not None:
             names = other_engines.token_names(tokenizer, tokenizer.vocab_size)
-            other_engines.write_json(folder / f"{side}_vocabulary.json", names)
+            write_json(folder / f"{side}_vocabulary.json", names)
     other_engines.save_tokenizers(folder, model)
     options = dataclasses.asdict(sizes.options.replace(max_source_length=sizes.source))
     settings = {
@@ -193,4 +194,4 @@ def _write_text_files(folder: Path, model: Seq2Seq, sizes: _Sizes) -> None:
         "output_tokens": sizes.output,
         "options": {name: value for name, value in options.items() if name not in _NOT_CARRIED},
     }
-    other_engines.write_json(folder / other_engines.SETTINGS, settings)
+    write_json(folder / other_engines.SETTINGS, settings)

@@ -1,4 +1,4 @@
-"""How far a quantized export's answers are from those of its model, which it keeps in a file."""
+"""How far an export's answers are from its model's. One in int8 keeps those in a file."""
 
 import zipfile
 from pathlib import Path
@@ -32,17 +32,19 @@ def distance(folder: Path, card: dict[str, Any], served: Outputs) -> dict[str, f
     return _compared(_read(folder, served), served) | measures
 
 
+def gaps(expected: np.ndarray, found: np.ndarray, least_size: float = 1.0) -> np.ndarray:
+    """For each row of an output: the relative difference of floats, or else whether it differs."""
+    expected, found = (_plain(x).reshape(len(expected), -1) for x in (expected, found))
+    if expected.dtype.kind != "f":
+        return (found != expected).any(1)
+    return np.abs(found - expected).max(1, initial=0) / np.abs(expected).max(1, initial=least_size)
+
+
 def _compared(own: Outputs, served: Outputs) -> dict[str, float]:
-    same, gaps = [], []
-    for name, array in own.items():
-        expected, found = (_plain(x).reshape(len(array), -1) for x in (array, served[name]))
-        if array.dtype.kind == "f":
-            size = np.abs(expected).max(1, initial=1)
-            gaps.append(np.abs(found - expected).max(1, initial=0) / size)
-        else:
-            same.append((found == expected).all(1))
+    each = [gaps(array, served[name]) for name, array in own.items()]
     answered = own["status"] != Status.EMPTY
-    by_row = np.max([np.zeros(len(answered)), *gaps], 0)[answered]
+    by_row = np.max([x * (x.dtype != bool) for x in each], 0)[answered]
+    differs = np.any([x for x in each if x.dtype == bool], 0)[answered]
     # A search that takes another turn at a near tie may end anywhere, so one close row clears it.
     gap = by_row.min() if "truncated" in own else np.median(by_row)
     if not gap <= _WIDEST_GAP:
@@ -50,7 +52,7 @@ def _compared(own: Outputs, served: Outputs) -> dict[str, float]:
             f"In int8, the export's scores differ from its model's by {gap:.0%} or more, and the "
             f"limit is {_WIDEST_GAP:.0%}. It is damaged, or the model needs float32."
         )
-    return {"same_answers": float(np.all(same, 0)[answered].mean()), "gap": float(by_row.mean())}
+    return {"same_answers": float(1 - differs.mean()), "gap": float(by_row.mean())}
 
 
 def _read(folder: Path, served: Outputs) -> Outputs:

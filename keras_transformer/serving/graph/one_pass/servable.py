@@ -6,69 +6,72 @@ from collections.abc import Callable
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from keras_transformer.errors import InputError
+from keras_transformer.requests.intake import STRINGS
 from keras_transformer.requests.limits import MERGED_ROWS, Limits, work
 from keras_transformer.requests.reading import Text, TextReader
 from keras_transformer.requests.rows import Ids, Ledger
-from keras_transformer.serving.graph.classifier.calling import Caller, Outputs
-from keras_transformer.serving.graph.classifier.forward import Forward, blanked
-from keras_transformer.serving.graph.classifier.head import Head
-from keras_transformer.serving.graph.classifier.trial import Trial
-from keras_transformer.serving.graph.classifier.words import WordFinder, Words
+from keras_transformer.requests.strings import as_strings
+from keras_transformer.serving.files import DEFAULT
+from keras_transformer.serving.graph.one_pass.calling import Caller, Outputs
+from keras_transformer.serving.graph.one_pass.forward import Forward, blanked
+from keras_transformer.serving.graph.one_pass.head import Head, checked_labels
+from keras_transformer.serving.graph.one_pass.trial import Trial
+from keras_transformer.serving.graph.one_pass.words import WordFinder, Words
+from keras_transformer.serving.graph.saving import at_most
 from keras_transformer.serving.graph.strings import GraphStrings
+from keras_transformer.serving.servable import TEXTS, Servable
 from keras_transformer.status import Status
 from keras_transformer.tokenizers.framing import Framing
 
-_MOST_NUMBERS = 2**26  # In one request's answer. Even a row that is refused is answered in full.
+_MOST_NUMBERS = 2**26  # In one request's answer.
 
 
-class Classifier:
-    """Answers requests to one model.
+class OnePass(Servable):
+    """Its one signature takes text. See `export` for the arguments.
 
     Attributes:
         kind: `"classifier"` or `"tagger"`; or without labels, `"encoder"`.
-        most_rows: A larger request fails as a whole.
     """
 
     def __init__(
         self,
         model: keras.Model,
-        framing: Framing,
-        labels: tuple[str, ...] | None,
-        multi_label: bool | None,
-        max_source_length: int | None,
+        tokenizer: Any,
+        labels: Any = None,
+        multi_label: bool | None = None,
+        max_source_length: int | None = None,
+        **others: Any,
     ) -> None:
-        caller = Caller(model, framing)
-        trial = Trial(caller, framing, max_source_length)
-        if trial.limit <= len(framing.opening) + len(framing.closing):
-            raise InputError(f"{trial.limit} token(s) leave no room beside the tokenizer's own.")
-        self.framing, self.strings = framing, GraphStrings(framing.tokenizer)
-        self.head = Head.of(caller, trial, labels, multi_label) if labels else None
-        names = [self.head.output] if self.head else list(trial.shapes)
-        self.forward = Forward.of(caller, framing.pad_id, trial, names)
+        others["signatures"] = set(others.get("signatures", ())) - {DEFAULT}
+        for name in filter(others.get, others):
+            raise InputError(f"`{name}` does not apply to a classifier, a tagger or an encoder.")
+        labels = checked_labels(labels, multi_label)
+        # A keras-nlp task's `fit` takes text, and its preprocessor adds to the tokenizer's ids.
+        task = getattr(model, "preprocessor", None)
+        framing = Framing.of(task if getattr(task, "tokenizer", None) is tokenizer else tokenizer)
+        trial = Trial(Caller(model, framing), max_source_length)
+        self.model, self.framing, self.strings = model, framing, GraphStrings(framing.tokenizer)
+        self.head = Head.of(trial, labels, multi_label) if labels else None
+        self.forward = Forward(trial, [self.head.output] if self.head else list(trial.shapes))
         self.kind = "encoder" if not labels else "tagger" if self.forward.by_token else "classifier"
         numbers = sum(map(math.prod, self.forward.shapes.values()))
         numbers += trial.limit * len(Words._fields) * (self.kind == "tagger")
-        self.most_rows = max(_MOST_NUMBERS // max(numbers, 1), MERGED_ROWS)
-        self.limits = Limits.for_one_pass(trial.limit, self.most_rows)
+        self._most_rows = max(_MOST_NUMBERS // max(numbers, 1), MERGED_ROWS)
+        self.limits = Limits.for_one_pass(trial.limit, self._most_rows)
+        self.inputs, self.modules = {DEFAULT: {"text": STRINGS}}, list(self.strings.graphs.values())
+        self.near_ties = ("label", "labels") if labels else ()
         if self.kind == "tagger":
-            (graph,) = self.strings.graphs.values()
-            self._find_words = WordFinder(framing.tokenizer, graph.encode)
+            self._find_words = WordFinder(framing.tokenizer, self.modules[0].encode)
 
-    def traced(self) -> Any:
-        def signature(text: tf.Tensor) -> Outputs:
-            message = f"A request may have at most {self.most_rows} rows."
-            with tf.control_dependencies([tf.Assert(tf.size(text) <= self.most_rows, [message])]):
-                text = tf.identity(text)
-            return self._answer(text, self.forward.in_pieces)
+    def answer(self, signature: str, inputs: Outputs) -> Outputs:
+        return self._answer(at_most(self._most_rows, inputs["text"]), self.forward.in_pieces)
 
-        spec = tf.TensorSpec([None], tf.string, "text")
-        return tf.function(signature, autograph=False).get_concrete_function(text=spec)
-
-    def alone(self, text: bytes) -> Outputs:
-        """One text's answer from a plain call to the model, as NumPy's values."""
+    def own_answer(self, inputs: Outputs) -> Outputs:
+        """From a plain call to the model for each text by itself."""
 
         def run(ids: Ids) -> Outputs:
             """If the text is refused, a spare row stands in: not every model takes no rows."""
@@ -76,9 +79,28 @@ class Classifier:
             spare = Ids(tf.zeros([1, 1], tf.int32), tf.ones([1], tf.int32))
             return {k: x[:rows] for k, x in self.forward.whole(ids if rows else spare).items()}
 
-        with keras.device("cpu:0"):  # A GPU's TF32 products would round otherwise.
-            answer = self._answer(tf.constant([text]), run)
-        return {name: tensor.numpy()[0] for name, tensor in answer.items()}
+        rows = [self._answer(tf.constant([text]), run) for text in inputs["text"]]
+        return {name: tf.concat([row[name] for row in rows], 0) for name in rows[0]}
+
+    def samples(self) -> Outputs:
+        """With some texts from the vocabulary, which may know none of the others."""
+        tokenizer = self.framing.tokenizer
+        ids = np.random.default_rng(0).integers(tokenizer.vocab_size, size=(32, 1)).tolist()
+        words = tokenizer.decode(ids)
+        return {"text": as_strings([" ".join(words[:2]), " ".join(words[2:]), *TEXTS])}
+
+    def card(self) -> dict[str, Any]:
+        forward, framing = self.forward, self.framing
+        scoring = ("labels", "from_logits", "multi_label") if self.head else ()
+        padded = self.expected.keys() - {"length", "status"} if self.head else forward.by_token
+        return {
+            "kind": self.kind,
+            **{name: getattr(self.head, name) for name in scoring},
+            "architecture": {"vocab_size": framing.tokenizer.vocab_size, "pad_id": framing.pad_id},
+            "padding": {"ignored": forward.ignores_padding, "least_tokens": forward.least},
+            # Of these, a row's first `length` entries count.
+            "padded_outputs": sorted(padded) if forward.by_token else [],
+        }
 
     def _answer(self, texts: tf.Tensor, run: Callable[[Ids], Outputs]) -> Outputs:
         ledger = Ledger(texts, self.limits.request_rows)

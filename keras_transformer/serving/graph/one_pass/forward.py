@@ -1,6 +1,5 @@
 """Runs a model on rows of unequal lengths, so that no row's outputs depend on the others."""
 
-import dataclasses
 import warnings
 
 import keras
@@ -13,38 +12,36 @@ from keras_transformer.backend.tf.loops import in_pieces
 from keras_transformer.decoding.engine import at_once
 from keras_transformer.errors import DecodingWarning
 from keras_transformer.requests.rows import Ids
-from keras_transformer.serving.graph.classifier.calling import Caller, Outputs
-from keras_transformer.serving.graph.classifier.trial import Trial
+from keras_transformer.serving.graph.one_pass.calling import Outputs
+from keras_transformer.serving.graph.one_pass.trial import Trial
 
-_ROUNDING, _HALF_ROUNDING = 1e-4, 0.1  # Of `Trial.padding_effect`.
+_CLEAR_EFFECT = 0.1  # Of padding. Half precision stays below it.
 
 
-@dataclasses.dataclass(frozen=True)
 class Forward:
-    caller: Caller
-    pad_id: int
-    least: int  # A shorter row is padded to this.
-    most: int
-    ignores_padding: bool  # If not, a row is padded no further, whatever its neighbours.
-    shapes: dict[str, tuple[int, ...]]  # Of a row of each output that is served.
-    by_token: frozenset[str]
+    """Gives the outputs of those `names`.
 
-    @classmethod
-    def of(cls, caller: Caller, pad_id: int, trial: Trial, names: list[str]) -> "Forward":
-        effect, least = trial.padding_effect(names), trial.least
-        if effect > _ROUNDING:
-            least = min(max(least, trial.usual_width or 0), trial.most)
-        if effect > _HALF_ROUNDING and not trial.usual_width:
+    Attributes:
+        least: A shorter row is padded to this.
+        ignores_padding: If not, a row is padded no further, whatever its neighbours.
+        shapes: Of a row of each output.
+    """
+
+    def __init__(self, trial: Trial, names: list[str]) -> None:
+        effect, self.caller, self.most = trial.padding_effect(names), trial.caller, trial.most
+        trained_at = min(trial.usual_width or 0, trial.most) if effect else 0
+        self.least = max(trial.least, trained_at)
+        self.ignores_padding = not effect and self.least < self.most
+        self.shapes = {name: trial.shapes[name] for name in names}
+        self.by_token = trial.by_token & {*names}
+        if effect > _CLEAR_EFFECT and not trial.usual_width:
             warnings.warn(
                 "Padding changes this model's outputs, so the export reads each text without any, "
                 "as the model would read it alone. If it was trained on padded batches, let it "
                 "mask the padding, or give its `Input` the length that it was trained at.",
                 DecodingWarning,
-                stacklevel=5,
+                stacklevel=4,
             )
-        ignores = effect <= _ROUNDING and least < trial.most
-        shapes = {name: trial.shapes[name] for name in names}
-        return cls(caller, pad_id, least, trial.most, ignores, shapes, trial.by_token & {*names})
 
     def in_pieces(self, ids: Ids) -> Outputs:
         """A few rows of like length at a time; of equal length, if padding would change them."""
@@ -61,7 +58,8 @@ class Forward:
     def whole(self, ids: Ids) -> Outputs:
         """All the rows as one batch."""
         fixed = self.most if self.least == self.most else None
-        padded = ids.padded(self.pad_id, fixed or ops.max(ids.lengths, initial=self.least))
+        width = fixed or ops.max(ids.lengths, initial=self.least)
+        padded = ids.padded(self.caller.framing.pad_id, width)
         outputs = self.caller(tf.ensure_shape(padded, [None, fixed]), ids.lengths)
         return {name: self._at_full_size(name, outputs[name], ids.lengths) for name in self.shapes}
 

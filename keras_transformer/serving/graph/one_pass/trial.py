@@ -11,10 +11,10 @@ import numpy as np
 import tensorflow as tf
 
 from keras_transformer.backend.loops import check_shapes
-from keras_transformer.errors import InputError, cause
+from keras_transformer.errors import InputError, cause, check_positive
 from keras_transformer.layers.padding_probe import padding_effect, random_ids
-from keras_transformer.serving.graph.classifier.calling import Caller, Outputs
-from keras_transformer.tokenizers.framing import Framing
+from keras_transformer.requests.options import LONGEST
+from keras_transformer.serving.graph.one_pass.calling import Caller, Outputs
 
 _USUAL_LIMIT = 512
 _FEW_ROWS, _MANY_ROWS = 3, 8
@@ -31,8 +31,12 @@ class Trial:
         traced: The model's graph, at every width from `least` to `most`.
     """
 
-    def __init__(self, caller: Caller, framing: Framing, asked: int | None) -> None:
-        self._caller, self._framing, self._rng = caller, framing, np.random.default_rng(0)
+    def __init__(self, caller: Caller, asked: int | None) -> None:
+        check_positive(max_source_length=asked)
+        if (asked or 0) > LONGEST:
+            raise InputError(f"`max_source_length` is at most {LONGEST}. Received: {asked}")
+        self.caller, framing, self._rng = caller, caller.framing, np.random.default_rng(0)
+        self._pad_id, self._last_id = framing.pad_id, framing.tokenizer.vocab_size - 1
         self._failure = "it gives no finite output, as when its weights hold NaN"
         stated = [width for width in (caller.declared_width, framing.width) if width]
         self.usual_width = stated[0] if stated else caller.built_width
@@ -41,6 +45,8 @@ class Trial:
         widths = None if caller.declared_width else self._free_widths()
         self.least, self.most = widths or self._fixed_width()
         self.limit = min(self.limit, self.most)
+        if self.limit <= len(framing.opening) + len(framing.closing):
+            raise InputError(f"{self.limit} token(s) leave no room beside the tokenizer's own.")
 
     def outputs(self, width: int, rows: int = _FEW_ROWS) -> Outputs:
         return self._run(self._ids(rows, width), width)
@@ -108,7 +114,7 @@ class Trial:
         if self._trace(width) and self._takes(width):
             return width, width
         raise InputError(
-            f"The model fails on {width} ids from 0 to {self._framing.tokenizer.vocab_size - 1}, "
+            f"The model fails on {width} ids from 0 to {self._last_id}, "
             f"which are the tokenizer's: {self._failure}. Give the tokenizer that it was trained "
             "with, and `max_source_length` if it takes only one length."
         )
@@ -116,7 +122,7 @@ class Trial:
     def _trace(self, width: int | None) -> bool:
         specs = tf.TensorSpec([None, width], tf.int32), tf.TensorSpec([None], tf.int32)
         try:
-            function = tf.function(self._caller.__call__, autograph=False)
+            function = tf.function(self.caller.__call__, autograph=False)
             self.traced = function.get_concrete_function(*specs)
         except Exception as error:  # A user's model can fail in any way.
             self._failure = cause(error)
@@ -130,8 +136,8 @@ class Trial:
         """In a graph, a window wider than its input may give nothing, and raise no error."""
         arguments = tf.constant(self._ids(1, width)), tf.constant([width])
         try:
-            self._caller(*arguments)
-            check_shapes(self._caller, *arguments)
+            self.caller(*arguments)
+            check_shapes(self.caller, *arguments)
         except Exception:  # Outside one, Keras checks more, in any way.
             return False
         outputs = self._tried(width, _MANY_ROWS) or {}
@@ -147,14 +153,13 @@ class Trial:
 
     def _ids(self, rows: int, length: int) -> np.ndarray:
         """With the highest id among them, which a smaller table refuses."""
-        size, pad_id = self._framing.tokenizer.vocab_size, self._framing.pad_id
-        ids = random_ids(self._rng, (rows, length), size, pad_id)
-        ids[0, 0] = size - 1 - (pad_id == size - 1)
+        ids = random_ids(self._rng, (rows, length), self._last_id + 1, self._pad_id)
+        ids[0, 0] = self._last_id - (self._pad_id == self._last_id)
         return ids
 
     def _run(self, ids: np.ndarray, width: int) -> Outputs:
         rows, length = ids.shape
-        ids = np.pad(ids, [(0, 0), (0, width - length)], constant_values=self._framing.pad_id)
+        ids = np.pad(ids, [(0, 0), (0, width - length)], constant_values=self._pad_id)
         with tf.device("cpu:0"):  # A GPU reads past the end of a table without an error.
             outputs = self.traced(tf.constant(ids), tf.fill([rows], length))
         return {name: tensor.numpy() for name, tensor in outputs.items()}

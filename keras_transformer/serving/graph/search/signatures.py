@@ -1,6 +1,5 @@
 """The functions that an export serves. Each makes a `Request` of its inputs, and answers it."""
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -14,15 +13,12 @@ from keras_transformer.decoding.engine import Engine, Job
 from keras_transformer.decoding.search.loop import Outcome
 from keras_transformer.decoding.search.task import SearchOptions
 from keras_transformer.model.options import DecodingOptions
-from keras_transformer.model.translator import Translator, row_seeds
+from keras_transformer.model.translator import row_seeds
 from keras_transformer.requests.intake import Intake, Spec
 from keras_transformer.requests.reading import Arrays, Text
 from keras_transformer.requests.request import Pipeline, Request
 from keras_transformer.requests.rows import Ids
-from keras_transformer.serving.files import DEFAULT
-from keras_transformer.serving.graph.compiled import compiled_lengths, compiled_search
-from keras_transformer.serving.graph.strings import GraphStrings
-from keras_transformer.serving.plan import Plan
+from keras_transformer.serving.graph.saving import at_most
 
 _WHOLE: Spec = (None,), "int32"
 _REAL: Spec = (None,), "float32"
@@ -33,41 +29,21 @@ _SETTINGS = {
     "sample": {"max_length": _WHOLE, "seed": _WHOLE},
     "tokens": {"length": _WHOLE},
 }
-_MOST_ID_ROWS = 65_536  # Even a row that is refused is answered with a full row of padding.
+_MOST_ID_ROWS = 65_536
 
 
-def trace_signatures(translator: Translator, plan: Plan) -> tuple[dict[str, Any], list[tf.Module]]:
-    """The concrete functions by name, and the tokenizers' modules that must be saved with them."""
-    own, intake = translator.pipeline(plan.limits), translator.intake
-    strings = GraphStrings(intake.source_tokenizer, intake.tokenizer)
-    engines = {False: _SharedSearches(translator.engine, translator.engine.search)}
-    if plan.xla:
-        lengths = compiled_lengths(intake.replay)
-        caps = intake.search_rows(plan.default, lengths, None, 0 * lengths)["max_length"]
-        search = functools.partial(compiled_search, translator.engine, caps)
-        engines[True] = _SharedSearches(translator.engine, search)
-
-    def traced(name: str) -> Any:
-        engine = engines[plan.xla and name in (DEFAULT, "tokens")]
-        pipeline = dataclasses.replace(own, strings=strings, engine=engine)
-
-        def signature(**inputs: tf.Tensor) -> Arrays:
-            return serve(name, inputs, pipeline, plan)
-
-        return tf.function(signature, autograph=False).get_concrete_function(**_specs(name, intake))
-
-    return {name: traced(name) for name in plan.signatures}, list(strings.graphs.values())
+def inputs_of(name: str, intake: Intake) -> dict[str, Spec]:
+    return intake.inputs(_TARGETS.get(name), as_ids=name == "tokens") | _SETTINGS.get(name, {})
 
 
-def serve(name: str, inputs: Arrays, pipeline: Pipeline, plan: Plan) -> Arrays:
+def serve(name: str, inputs: Arrays, pipeline: Pipeline, options: DecodingOptions) -> Arrays:
     """One signature's outputs. Given Python's pipeline and NumPy inputs, it gives the model's."""
     intake = pipeline.intake
     source = intake.received(inputs, as_ids=name == "tokens")
     if name == "score":
-        scored = pipeline.score(Request(source, _target(inputs["target"], intake)), plan.default)
+        scored = pipeline.score(Request(source, _target(inputs["target"], intake)), options)
         return {"score": scored.score, "length": scored.length, "status": scored.status}
 
-    options = plan.options_of(name)
     settings = {key: inputs[key] for key in _SETTINGS.get(name, ())}
     any_input = next(iter(inputs.values()))
     zeros = library_of(any_input).zeros([ops.shape(any_input)[0]], "int32")
@@ -91,11 +67,6 @@ def serve(name: str, inputs: Arrays, pipeline: Pipeline, plan: Plan) -> Arrays:
     return {**outputs, "status": status}
 
 
-def _specs(name: str, intake: Intake) -> dict[str, tf.TensorSpec]:
-    inputs = intake.inputs(_TARGETS.get(name), as_ids=name == "tokens") | _SETTINGS.get(name, {})
-    return {key: tf.TensorSpec(*spec, key) for key, spec in inputs.items()}
-
-
 def _target(given: Tensor, intake: Intake) -> Text | Ids:
     as_ids = intake.tokenizer is None
     return Ids.unpadded(given, intake.replay.ids.pad_id) if as_ids else Text(given)
@@ -112,15 +83,13 @@ def _seeds(given: Tensor, options: DecodingOptions, zeros: Tensor) -> Tensor:
 
 def _at_full_width(tokens: Tensor, pipeline: Pipeline) -> Tensor:
     """Always one width: a server that splits a request has to join the answers again."""
-    (rows, _, time), width = ops.shape(tokens), pipeline.limits.output_tokens
-    message = f"A request for ids may have at most {_MOST_ID_ROWS} rows."
-    with tf.control_dependencies([tf.Assert(rows <= _MOST_ID_ROWS, [message])]):
-        extra = [[0, 0], [0, 0], [0, width - time]]
-        padded = tf.pad(tokens, extra, constant_values=pipeline.intake.replay.ids.pad_id)
+    width, pad_id = pipeline.limits.output_tokens, pipeline.intake.replay.ids.pad_id
+    extra = [[0, 0], [0, 0], [0, width - ops.shape(tokens)[2]]]
+    padded = tf.pad(at_most(_MOST_ID_ROWS, tokens), extra, constant_values=pad_id)
     return tf.ensure_shape(padded, [None, tokens.shape[1], width])
 
 
-class _SharedSearches:
+class SharedSearches:
     """Calls the engine in an export. Signatures that search alike share one traced search."""
 
     def __init__(self, engine: Engine, search: Callable[..., Outcome]) -> None:

@@ -6,7 +6,6 @@ import keras
 import tensorflow as tf
 from keras import tree
 
-from keras_transformer.backend.tensors import nested_layers
 from keras_transformer.errors import InputError
 from keras_transformer.tokenizers.framing import Framing
 
@@ -21,12 +20,10 @@ class Caller:
     Attributes:
         declared_width: The length of ids that the model's `Input` asks for, if any.
         built_width: The length that it was built for, which may only be that of its first batch.
-        is_half: Whether any of it computes in half precision.
     """
 
     def __init__(self, model: keras.Model, framing: Framing) -> None:
-        self.model, self._dtype = model, framing.dtype
-        self.is_half = any("16" in layer.compute_dtype for layer in nested_layers(model))
+        self.model, self.framing = model, framing
         self._inputs = _inputs(model)
         self._roles = _roles(self._inputs)
         ids = tree.flatten(self._inputs)[self._roles.index("ids")]
@@ -42,7 +39,7 @@ class Caller:
 
     def __call__(self, ids: tf.Tensor, lengths: tf.Tensor) -> Outputs:
         parts = {
-            "ids": tf.cast(ids, self._dtype),
+            "ids": tf.cast(ids, self.framing.dtype),
             "mask": tf.sequence_mask(lengths, ids.shape[1] or tf.shape(ids)[1]),
             "segments": tf.zeros_like(ids),
         }

@@ -1,1 +1,0 @@
-"""The signature of a model that reads ids and answers in one pass."""
