@@ -51,7 +51,7 @@ def measure(
     def exported(stored: str) -> dict[str, str]:
         progress(f"Exporting {stored} with a beam of {beam_size}")
         with tempfile.TemporaryDirectory() as name:
-            folder = kt.export_litert(model, name, stored, beam_size=beam_size)
+            folder = kt.export_litert(model, name, stored, **options)
             client = runpy.run_path(str(CLIENT))["Translator"](folder, threads)
             found = timed(lambda text: client.translate(text)[0], texts)
             return row(f"LiteRT, {stored}", (folder / MODEL).stat().st_size, *found)

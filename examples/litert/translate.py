@@ -2,18 +2,27 @@
 
     python translate.py FOLDER < english.txt
 
+A LiteRT file sees only ids. So a line that the model's steps on text would rewrite, such as one
+with two sentences or a number, is refused: its output is blank, and the exit status is 1.
+
 It needs `ai-edge-litert` and `sentencepiece`, and neither TensorFlow nor keras_transformer.
 """
 
 import argparse
 import json
+import re
 import sys
+import unicodedata
 from pathlib import Path
 from types import SimpleNamespace
 from typing import NamedTuple
 
 import numpy as np
 from ai_edge_litert.interpreter import Interpreter
+
+ORDINARY_SIGNS = ".,;:!?¿¡。、，！？'’\"-"
+# A stop, a break or a tag with more behind it; or an indent or a bullet.
+SEVERAL_PARTS = re.compile(r"[.!?…。！？؟۔।॥\t\r\n<].*\w|^\W* |^\(?\w+\) ")
 
 
 class Found(NamedTuple):
@@ -120,6 +129,23 @@ def _highest(totals: np.ndarray, count: int) -> list[tuple[int, int]]:
     return [divmod(cell, totals.shape[1]) for cell in cells if flat[cell] > -np.inf]
 
 
+def step_needed(text: str, options: SimpleNamespace) -> str | None:
+    """The name of a step on text that the model has, unless it is sure to leave this text alone."""
+    initials = [word[0] for word in re.findall(r"[^\W\d_][\w'’-]*", text)]
+    signs = set(options.source_signs or ORDINARY_SIGNS) & set(ORDINARY_SIGNS) | {" "}
+    scripts = tuple("CJK" if x == "Han" else x.upper() for x in options.source_scripts) or ("",)
+    are_plain = (
+        unicodedata.name(x, "").startswith(scripts) if x.isalpha() else x in signs for x in text
+    )
+    applies = {
+        "split_sentences": SEVERAL_PARTS.search(text) or not initials,
+        "match_case": text.isupper() or (len(initials) > 2 and "".join(initials).isupper()),
+        "protect_spans": not all(are_plain) or re.search(r"\w[.:]\w", text),
+        "glossary": any(term.lower() in text.lower() for term, _ in options.glossary),
+    }
+    return next((name for name in applies if getattr(options, name) and applies[name]), None)
+
+
 class Translator(Searcher):
     """Adds text, for a model whose tokenizers are SentencePiece's."""
 
@@ -141,6 +167,8 @@ class Translator(Searcher):
         pieces = self._reader.encode(text.strip(" \t\n\v\f\r"), out_type=str)
         if not pieces:
             return "", warnings
+        if step := step_needed(text.rstrip(), self.options):
+            raise ValueError(f"it needs the model's `{step}`, which only a SavedModel can do")
         unknown = self._ids.get("<unk>")
         if not all(piece in self._ids for piece in pieces):
             warnings.append("some of it is outside the vocabulary")
@@ -163,12 +191,18 @@ def main() -> None:
         translator = Translator(flags.folder, flags.threads)
     except (OSError, RuntimeError, ValueError) as error:
         sys.exit(f"error: this takes a LiteRT export with SentencePiece tokenizers: {error}")
+    refused = False
     for number, line in enumerate(sys.stdin.buffer, 1):
-        output, warnings = translator.translate(line.decode("utf-8-sig", "replace"))
+        try:
+            output, warnings = translator.translate(line.decode("utf-8-sig", "replace"))
+        except ValueError as error:
+            print(f"error: line {number}: {error}", file=sys.stderr)
+            output, warnings, refused = "", [], True
         for warning in warnings:
             print(f"warning: line {number}: {warning}", file=sys.stderr)
         sys.stdout.buffer.write(f"{' '.join(output.splitlines())}\n".encode())
         sys.stdout.buffer.flush()
+    sys.exit(int(refused))
 
 
 if __name__ == "__main__":

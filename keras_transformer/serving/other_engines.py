@@ -8,6 +8,7 @@ import contextlib
 import warnings
 from collections.abc import Collection, Iterator
 from pathlib import Path
+from typing import Any
 
 import keras
 import numpy as np
@@ -17,12 +18,10 @@ from keras_transformer.decoding.replay.replay import Replay
 from keras_transformer.errors import DataWarning, ExportError, InputError
 from keras_transformer.model.options import DecodingOptions
 from keras_transformer.model.seq2seq import Seq2Seq
-from keras_transformer.serving.publish import rename, staging
+from keras_transformer.serving.publish import rename, staging, write_json
 from keras_transformer.tokenizers.base import BaseTokenizer
 from keras_transformer.tokenizers.keras_nlp import KerasNLPTokenizer
 from keras_transformer.translation.options import TEXT_STEPS
-
-SETTINGS = "translation.json"
 
 _EXACT, _ROUNDED = 1e-3, 0.1  # The gap allowed, as a share of the mean log-probability.
 
@@ -100,19 +99,19 @@ def token_names(tokenizer: BaseTokenizer | None, size: int) -> list[str]:
     return pieces + [f"<unused {token}>" for token in range(len(pieces), size)]
 
 
-def save_tokenizers(folder: Path, model: Seq2Seq) -> None:
+def write_text_files(folder: Path, model: Seq2Seq, settings: dict[str, Any]) -> None:
+    """The tokenizers' own files, and what else a client needs."""
     for side, tokenizer in {"source": model.source_tokenizer, "target": model.tokenizer}.items():
         if tokenizer is not None:
             (files := folder / f"{side}_tokenizer").mkdir()
             owner = tokenizer.tokenizer if isinstance(tokenizer, KerasNLPTokenizer) else tokenizer
             owner.save_assets(str(files))
+    about = model.translator.assets.heritage.about_for(model)
+    write_json(folder / "translation.json", settings | ({"about": about} if about else {}))
 
 
 def framing(model: Seq2Seq) -> dict[str, list[int]]:
     """The ids that open and close a source, and those that open a target."""
-    reader, writer = model.source_tokenizer, model.tokenizer
-    return {
-        "source_start": list(getattr(reader, "source_start", ())),
-        "source_end": list(getattr(reader, "source_end", ())),
-        "target_start": list(getattr(writer, "target_start", ())),
-    }
+    sides = dict.fromkeys(("source_start", "source_end"), model.source_tokenizer)
+    sides["target_start"] = model.tokenizer
+    return {name: list(getattr(tokenizer, name, ())) for name, tokenizer in sides.items()}

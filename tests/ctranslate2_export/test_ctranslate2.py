@@ -148,6 +148,13 @@ def translate(ctranslate2, folder, texts):
     return [writer.decode(result.hypotheses[0]) for result in results]
 
 
+def test_the_engine_is_told_to_cut_no_long_source_or_output(ctranslate2, tokenizer, tmp_path):
+    model = kt.build_transformer(support.small_config(), tokenizer)
+    folder = kt.export_ctranslate2(model, tmp_path)
+    options = json.loads((folder / "translation.json").read_bytes())["options"]
+    assert options["max_input_length"] == 0 and options["max_decoding_length"] >= 2 * 512 + 10
+
+
 def test_the_folder_alone_translates_and_int8_is_smaller(ctranslate2, tokenizer, tmp_path):
     model = support.perturbed(kt.build_transformer(support.small_config(d_model=64), tokenizer))
     model.decoding = kt.DecodingOptions(**LIKE_THE_ENGINE, max_length=6, min_length=0)

@@ -2,6 +2,8 @@
 
 import json
 import runpy
+import shutil
+import subprocess
 import sys
 
 import keras
@@ -98,6 +100,37 @@ def test_the_client_translates_without_tensorflow_and_reports_a_long_line(folder
     assert "numpy" in imported and not imported & {"tensorflow", "keras", "keras_transformer"}
     settings = json.loads((folder / "translation.json").read_bytes())
     assert (settings["options"]["max_source_length"], settings["output_tokens"]) == (8, 26)
+
+
+@pytest.mark.parametrize(
+    ("text", "step"),
+    [
+        ("Where is Zoë's dog, Tom?", None),
+        ("It rained. We left.", "split_sentences"),
+        ("- Sit down.", "split_sentences"),
+        ("SIT DOWN", "match_case"),
+        ("Turn Left Here", "match_case"),
+        ("It costs 12 euros.", "protect_spans"),
+        ("Hello {name}", "protect_spans"),
+        ("We call it Москва.", "protect_spans"),
+        ("My Car is red.", "glossary"),
+    ],
+)
+def test_the_client_knows_which_text_needs_a_step_that_it_lacks(client, text, step):
+    steps = {"split_sentences": True, "match_case": True, "protect_spans": True}
+    options = kt.DecodingOptions(**steps, source_scripts=["Latin"], glossary={"car": "coche"})
+    assert client["step_needed"](text, options) == step
+    assert client["step_needed"](text, kt.DecodingOptions()) is None
+
+
+def test_the_client_refuses_such_a_line_and_goes_on(folder, tmp_path):
+    settings = json.loads((folder / "translation.json").read_bytes())
+    settings["options"]["split_sentences"] = True
+    (shutil.copytree(folder, tmp_path / "x") / "translation.json").write_text(json.dumps(settings))
+    command = [sys.executable, CLIENT, tmp_path / "x"]
+    done = subprocess.run(command, input="One. Two.\nthree\n", capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (1, "\ndrei\n")
+    assert "line 1: it needs the model's `split_sentences`" in done.stderr
 
 
 def test_int8_is_smaller_and_translates(client, translator, folder, tmp_path):

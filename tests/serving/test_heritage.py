@@ -32,12 +32,15 @@ def model(released):
     return kt.load_model(released)
 
 
+def loaded_with(entries, released, folder):
+    (shutil.copytree(released, folder) / CARD).write_text(json.dumps(read_card(released) | entries))
+    return kt.load_model(folder)
+
+
 @pytest.fixture(scope="module")
 def with_choices(released, tmp_path_factory):
-    folder, card = tmp_path_factory.mktemp("chosen") / "1", read_card(released) | CHOSEN
-    card["limits"]["work_budget"] = 77
-    (shutil.copytree(released, folder) / CARD).write_text(json.dumps(card))
-    return kt.load_model(folder)
+    entries = CHOSEN | {"limits": {"work_budget": 77}}
+    return loaded_with(entries, released, tmp_path_factory.mktemp("chosen") / "1")
 
 
 @pytest.fixture
@@ -77,8 +80,9 @@ def test_each_can_be_overridden_alone(with_choices, next_card):
     assert not next_card(with_choices, quantization="int8")["xla"]
 
 
-def test_what_only_followed_the_options_follows_new_ones(model, next_card):
-    card = next_card(model, beam_size=6, top_p=0.5)
+def test_what_only_followed_the_options_follows_new_ones(released, next_card, tmp_path):
+    usual = {"n_best": 3, "sampling": {"temperature": None, "top_k": 10, "top_p": None}}
+    card = next_card(loaded_with(usual, released, tmp_path / "1"), beam_size=6, top_p=0.5)
     assert (card["n_best"], card["sampling"]["top_k"], card["sampling"]["top_p"]) == (6, None, 0.5)
 
 

@@ -14,6 +14,7 @@ import pytest
 
 import keras_transformer as kt
 from keras_transformer.serving.runtime import session
+from keras_transformer.serving.runtime.saved_graph import read_signatures
 from tests import support
 from tests.serving.files import batching_of
 
@@ -175,40 +176,34 @@ def test_a_process_without_the_package_answers_through_both_of_pythons_loaders(v
 
 
 def batched(exported, signature, *requests):
-    """Each request's answer from TF Serving 2.20's batcher, with the export's batching file.
-
-    It checks no shape against the signature. It joins the requests, and if their shapes differ it
-    fails them all, or with padding on, and ranks that differ, aborts the process.
-    """
-    batching = batching_of(exported.path)
-    assert not batching.pad_variable_length_inputs, "The server could abort."
+    """Each request's answer, when they are joined and split again as TF Serving's batcher does."""
     sizes = [len(next(iter(request.values()))) for request in requests]
-    assert min(sizes) > 0, "The server would never answer."
-    assert sum(sizes) <= batching.max_execution_batch_size.value
-    try:
-        merged = {name: np.concatenate([x[name] for x in requests]) for name in requests[0]}
-    except ValueError:
-        return ["failed"] * len(requests)
+    assert sum(sizes) <= batching_of(exported.path).max_execution_batch_size.value
+    merged = {name: np.concatenate([x[name] for x in requests]) for name in requests[0]}
     outputs = exported(signature, **merged)
     parts = {name: np.split(array, np.cumsum(sizes)[:-1]) for name, array in outputs.items()}
     return [{name: part[at] for name, part in parts.items()} for at in range(len(requests))]
 
 
-def test_brackets_too_many_fail_one_batch_and_no_more(exported):
-    ordinary, odd = {"text": ["four two"]}, {"text": [["Hello."]]}
-    assert batched(exported, "serving_default", ordinary, odd) == ["failed", "failed"]
-    answers = batched(exported, "serving_default", ordinary, {"text": ["", "one"]})
+def test_brackets_too_many_fail_their_request_and_no_later_one(exported):
+    """The server checks no rank against the signature, so such a request reaches the graph."""
+    assert not batching_of(exported.path).pad_variable_length_inputs, "The batcher could abort."
+    signature = read_signatures(exported.path)["serving_default"]
+    for text in ([[b"one"]], [[b"one", b"two"]], [[b"one"], [b"two"]]):
+        feeds = {signature.inputs["text"].name: np.array(text, object)}
+        with pytest.raises(session.SessionError):
+            exported._session.run(feeds, list(signature.outputs.values()))
+    answers = batched(exported, "serving_default", {"text": ["four two"]}, {"text": ["", "one"]})
     assert [x["text"].tolist() for x in answers] == [[b"vier zwei"], [b"", b"eins"]]
 
 
-def test_clients_of_ids_share_a_batch_once_they_agree_on_a_width(exported, tokenizer):
+def test_clients_of_ids_that_agree_on_a_width_get_the_answers_they_would_alone(exported, tokenizer):
     rows = [[*ids, tokenizer.end_id] for ids in tokenizer.encode(["one", "five two three"])]
-    ragged = [{"source": [row], "length": [len(row)]} for row in rows]
-    assert batched(exported, "tokens", *ragged) == ["failed", "failed"]
-    padded = [{"source": [row + [0] * (64 - len(row))], "length": [len(row)]} for row in rows]
-    for answer, request in zip(batched(exported, "tokens", *padded), ragged, strict=True):
+    padded = [{"source": [row + [7] * (64 - len(row))], "length": [len(row)]} for row in rows]
+    for answer, row in zip(batched(exported, "tokens", *padded), rows, strict=True):
         assert answer["status"] == kt.Status.OK
-        np.testing.assert_array_equal(answer["tokens"], exported("tokens", **request)["tokens"])
+        alone = exported("tokens", source=[row], length=[len(row)])
+        np.testing.assert_array_equal(answer["tokens"], alone["tokens"])
 
 
 def test_a_killed_export_leaves_nothing_that_the_server_would_load(tmp_path):

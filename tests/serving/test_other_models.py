@@ -95,22 +95,18 @@ def test_recurrent_layers_are_exported_for_a_cpu_where_keras_sees_a_gpu(
 ):
     import tensorflow as tf
 
-    lstm, gru = keras.layers.LSTM(4, return_sequences=True), keras.layers.GRU
-    both = keras.Sequential(
-        [keras.layers.Bidirectional(lstm), gru(graphs.WIDTH, return_sequences=True)]
-    )
+    gru = keras.layers.GRU(graphs.WIDTH, return_sequences=True)
+    both_ways = keras.layers.Bidirectional(keras.layers.LSTM(4, return_sequences=True))
     if searches:
-        model = graphs.model_of(graphs.around(encode=both))
+        model = graphs.model_of(graphs.around(encode=lambda x: gru(both_ways(x))))
         settings = {"signatures": [], "beam_size": 1, "max_length": 3}
     else:
-        settings = {"tokenizer": tokenizer}
         embed = keras.layers.Embedding(tokenizer.vocab_size, 8, mask_zero=True)
-        model = classifiers.functional(embed, both, keras.layers.GlobalAveragePooling1D())
+        model = classifiers.functional(embed, both_ways, gru, keras.layers.GlobalAveragePooling1D())
+        settings = {"tokenizer": tokenizer, "max_source_length": 16}
     monkeypatch.setattr("keras.src.backend.tensorflow.rnn._is_gpu_available", lambda: True)
 
     version = kt.export(model, tmp_path, **settings)
     assert b"Cudnn" not in (version / "saved_model.pb").read_bytes()
-    afterwards = tf.function(both, autograph=False).get_concrete_function(
-        floats(2, 3, both.input_shape[-1])
-    )
+    afterwards = tf.function(gru, autograph=False).get_concrete_function(floats(2, 3, 8))
     assert "CudnnRNNV3" in {op.type for op in afterwards.graph.get_operations()}

@@ -3,7 +3,6 @@
 Importing this file does not import the engine.
 """
 
-import dataclasses
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +10,12 @@ import keras
 import numpy as np
 
 from keras_transformer.errors import check_choice, import_extra
+from keras_transformer.layers.padding_probe import is_half
 from keras_transformer.model.seq2seq import Seq2Seq
 from keras_transformer.paths import local_path
+from keras_transformer.requests.limits import WORK_BUDGET
 from keras_transformer.serving import other_engines
 from keras_transformer.serving.ctranslate2.layout import Layout, Stack, check_options, read_layout
-from keras_transformer.serving.publish import write_json
 
 QUANTIZATIONS = (
     *("int8", "int8_float32", "int8_float16", "int8_bfloat16"),
@@ -44,103 +44,78 @@ def export_ctranslate2(
     """
     check_choice("quantization", quantization, (None, *QUANTIZATIONS))
     import_extra("ctranslate2", "ctranslate2", "This export")
+    from keras_transformer.serving.ctranslate2.weights import transformer_spec
+
     model = model if isinstance(model, Seq2Seq) else Seq2Seq.from_model(model)
     other_engines.refuse_work_on_text("CTranslate2", model.decoding)
     layout = read_layout(model)
     check_options(layout)
-    folder = local_path(path)
-    with other_engines.new_folder(folder) as staged:
-        _write(model, layout, quantization, staged)
-    return folder
+    # The engine reads and writes tokens as strings. These are each side's, by their ids.
+    source = other_engines.token_names(model.source_tokenizer, layout.encoder.embedding.vocab_size)
+    target = other_engines.token_names(model.tokenizer, layout.decoder.embedding.vocab_size)
+    with other_engines.new_folder(local_path(path)) as staged:
+        trial = _Trial(model, layout, source, target)
+        for stored in other_engines.stored_types(quantization):
+            spec = transformer_spec(layout)
+            _register(spec, model, source, target)
+            spec.validate()
+            spec.optimize(stored)
+            spec.save(str(staged))
+            trial.check(staged, rounded=stored != "float32" or is_half(model))
+        framing = {
+            name: [(target if name == "target_start" else source)[token] for token in ids]
+            for name, ids in other_engines.framing(model).items()
+        }
+        settings = {**framing, "options": _options(model, target)}
+        other_engines.write_text_files(staged, model, settings)
+    return local_path(path)
 
 
-def _write(model: Seq2Seq, layout: Layout, quantization: str | None, folder: Path) -> None:
-    from keras_transformer.serving.ctranslate2.weights import transformer_spec
-
-    vocabularies = _Vocabularies.of(model, layout)
-    trial = _Trial(model, layout, vocabularies)
-    for stored in other_engines.stored_types(quantization):
-        spec = transformer_spec(layout)
-        vocabularies.register(spec, model)
-        spec.validate()
-        spec.optimize(stored)
-        spec.save(str(folder))
-        trial.check(folder, quantized=stored != "float32")
-    other_engines.save_tokenizers(folder, model)
-    framing = {
-        name: [getattr(vocabularies, name.partition("_")[0])[token] for token in ids]
-        for name, ids in other_engines.framing(model).items()
-    }
-    settings = {**framing, "options": _options(model, vocabularies.target)}
-    write_json(folder / other_engines.SETTINGS, settings)
+def _register(spec: Any, model: Seq2Seq, source: list[str], target: list[str]) -> None:
+    spec.register_source_vocabulary(source)
+    spec.register_target_vocabulary(target)
+    spec.config.bos_token = spec.config.decoder_start_token = target[model.start_id]
+    spec.config.eos_token = target[model.end_id]
+    # The engine would give an unknown token that is not listed an id beyond the table.
+    spec.config.unk_token = next((token for token in _UNKNOWN if token in source), source[0])
 
 
 def _options(model: Seq2Seq, tokens: list[str]) -> dict[str, Any]:
     """The model's search settings that `translate_batch` has too, under its names."""
-    decoding = model.decoding.spelled_out()
-    unused = range(getattr(model.tokenizer, "vocab_size", len(tokens)), len(tokens))
-    banned = sorted({model.pad_id, *decoding.banned_tokens, *unused})
-    cap = {"max_decoding_length": decoding.max_length} if decoding.max_length else {}
+    options = model.translator.options({})
     return {
-        "beam_size": decoding.beam_size,
-        "length_penalty": decoding.length_penalty,
-        "min_decoding_length": decoding.min_length,
-        **cap,
-        "max_input_length": model.translator.source_limit(decoding),
-        "no_repeat_ngram_size": decoding.no_repeat_ngram_size or 0,
-        "repetition_penalty": decoding.repetition_penalty,
-        "suppress_sequences": [[tokens[token]] for token in banned],
+        "beam_size": options.beam_size,
+        "length_penalty": options.length_penalty,
+        "min_decoding_length": options.min_length,
+        # Left to itself, the engine cuts a long source and a long output, and says nothing.
+        "max_input_length": 0,
+        "max_decoding_length": model.translator.server_limits(options, WORK_BUDGET).output_tokens,
+        "no_repeat_ngram_size": options.no_repeat_ngram_size or 0,
+        "repetition_penalty": options.repetition_penalty,
+        "suppress_sequences": [[tokens[x]] for x in sorted({model.pad_id, *options.banned_tokens})],
     }
-
-
-@dataclasses.dataclass(frozen=True)
-class _Vocabularies:
-    """The engine reads and writes tokens as strings. These are each side's, by their ids."""
-
-    source: list[str]
-    target: list[str]
-
-    @classmethod
-    def of(cls, model: Seq2Seq, layout: Layout) -> "_Vocabularies":
-        return cls(
-            other_engines.token_names(model.source_tokenizer, layout.encoder.embedding.vocab_size),
-            other_engines.token_names(model.tokenizer, layout.decoder.embedding.vocab_size),
-        )
-
-    def register(self, spec: Any, model: Seq2Seq) -> None:
-        spec.register_source_vocabulary(self.source)
-        spec.register_target_vocabulary(self.target)
-        spec.config.bos_token = spec.config.decoder_start_token = self.target[model.start_id]
-        spec.config.eos_token = self.target[model.end_id]
-        # The engine would give an unknown token that is not listed an id beyond the table.
-        listed = (token for token in _UNKNOWN if token in self.source)
-        spec.config.unk_token = next(listed, self.source[0])
 
 
 class _Trial:
     """A long and a short pair of random ids, and the model's log-probabilities for them."""
 
-    def __init__(self, model: Seq2Seq, layout: Layout, vocabularies: _Vocabularies) -> None:
-        inputs = model.replay.outline.inputs
-        source_pad = layout.encoder.embedding.pad_id
+    def __init__(self, model: Seq2Seq, layout: Layout, read: list[str], written: list[str]) -> None:
+        inputs, source_pad = model.replay.outline.inputs, layout.encoder.embedding.pad_id
         source = _ids(layout.encoder, inputs["source"].shape[1], source_pad, model.end_id)
         labels = _ids(layout.decoder, inputs["target"].shape[1], model.pad_id, model.end_id)
-        self._sources = [[vocabularies.source[t] for t in row if t != source_pad] for row in source]
+        self._sources = [[read[x] for x in row if x != source_pad] for row in source]
         # The engine adds the end token itself.
-        self._targets = [
-            [vocabularies.target[t] for t in row if t != model.pad_id][:-1] for row in labels
-        ]
+        self._targets = [[written[x] for x in row if x != model.pad_id][:-1] for row in labels]
         log_probs = other_engines.own_log_probs(model.replay, {"source": source}, labels)
         self._expected = log_probs[labels != model.pad_id]
-        self._half = any("16" in layer.compute_dtype for layer in model.layers)
 
-    def check(self, folder: Path, quantized: bool) -> None:
+    def check(self, folder: Path, rounded: bool) -> None:
         import ctranslate2
 
         engine = ctranslate2.Translator(str(folder), "cpu", compute_type="float32", intra_threads=1)
         results = engine.score_batch(self._sources, self._targets)
         found = np.concatenate([result.log_probs for result in results])
-        other_engines.compare("CTranslate2", found, self._expected, quantized or self._half)
+        other_engines.compare("CTranslate2", found, self._expected, rounded)
 
 
 def _ids(stack: Stack, declared: int | None, pad_id: int | None, end_id: int) -> np.ndarray:

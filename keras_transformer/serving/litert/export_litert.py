@@ -14,12 +14,14 @@ from keras_transformer.backend.tensors import nested_layers, require_tensorflow
 from keras_transformer.decoding.replay.inputs import Arrays, SourceInputs
 from keras_transformer.decoding.replay.replay import Replay
 from keras_transformer.errors import ExportError, InputError, cause, check_choice, import_extra
+from keras_transformer.layers.padding_probe import random_ids
 from keras_transformer.model.options import DecodingOptions
 from keras_transformer.model.seq2seq import Seq2Seq
 from keras_transformer.paths import local_path
 from keras_transformer.requests.options import GREEDY, LENGTH_ALLOWANCE
 from keras_transformer.serving import other_engines
 from keras_transformer.serving.publish import write_json
+from keras_transformer.serving.weights import without_cudnn
 
 MODEL = "model.tflite"
 
@@ -54,19 +56,19 @@ def export_litert(
     import_extra("ai_edge_litert", "litert", "This export")
     from keras_transformer.serving.litert.converter import Converter
 
-    model = model if isinstance(model, Seq2Seq) else Seq2Seq.from_model(model)
-    _check_model(model.replay)
-    sizes = _Sizes.of(model, options)
-    folder = local_path(path)
-    with other_engines.new_folder(folder) as staged:
-        trial = _Trial(model.replay, sizes)
-        converter = Converter(model.replay, trial.shapes, sizes.rows, sizes.output)
-        for stored in other_engines.stored_types(quantization):
-            content = converter.convert(int8=stored == "int8")
-            other_engines.compare("LiteRT", trial.run(content), trial.expected, stored == "int8")
-        (staged / MODEL).write_bytes(content)
-        _write_text_files(staged, model, sizes)
-    return folder
+    with without_cudnn(model):
+        model = model if isinstance(model, Seq2Seq) else Seq2Seq.from_model(model)
+        _check_model(model.replay)
+        fixed, capacity = _fixed_options(model, options)
+        with other_engines.new_folder(local_path(path)) as staged:
+            trial = _Trial(model.replay, fixed, capacity)
+            converter = Converter(model.replay, trial.shapes, fixed.beam_size, capacity)
+            for stored in other_engines.stored_types(quantization):
+                content = converter.convert(rounded := stored == "int8")
+                other_engines.compare("LiteRT", trial.run(content), trial.expected, rounded)
+            (staged / MODEL).write_bytes(content)
+            _write_text_files(staged, model, fixed, capacity)
+    return local_path(path)
 
 
 def _check_model(replay: Replay) -> None:
@@ -89,52 +91,40 @@ def _check_model(replay: Replay) -> None:
         raise refusal("pads every source to one length, and this model's answers depend on padding")
 
 
-@dataclasses.dataclass(frozen=True)
-class _Sizes:
-    """The file's fixed sizes, and the options that they come from."""
-
-    options: DecodingOptions
-    rows: int
-    source: int
-    output: int
-
-    @classmethod
-    def of(cls, model: Seq2Seq, changes: dict[str, Any]) -> "_Sizes":
-        usual = min(_SOURCE_LENGTH, model.decoding.max_source_length)
-        options = model.translator.options({"max_source_length": usual, **changes})
-        other_engines.refuse_work_on_text("LiteRT", options, changes)
-        if changes.get("temperature") == 0:  # That is a beam of 1, which the client can search.
-            changes = changes | GREEDY
-        if options.samples or any(changes.get(name) is not None for name in _NOT_CARRIED):
+def _fixed_options(model: Seq2Seq, changes: dict[str, Any]) -> tuple[DecodingOptions, int]:
+    """The options with the file's length of a source, and the file's longest output."""
+    usual = min(_SOURCE_LENGTH, model.decoding.max_source_length)
+    options = model.translator.options({"max_source_length": usual, **changes})
+    other_engines.refuse_work_on_text("LiteRT", options, changes)
+    if changes.get("temperature") == 0:  # That is a beam of 1, which the client can search.
+        changes = changes | GREEDY
+    if options.samples or any(changes.get(name) is not None for name in _NOT_CARRIED):
+        raise InputError(
+            f"A LiteRT export is searched for one best output. Unset {', '.join(_NOT_CARRIED)}."
+        )
+    source = model.replay.source.inputs["source"].shape[1] or model.translator.source_limit(options)
+    options = options.replace(max_source_length=source)
+    for name, most in _MOST.items():
+        if (size := getattr(options, name) or 0) > most:
             raise InputError(
-                f"A LiteRT export is searched for one best output. Unset {', '.join(_NOT_CARRIED)}."
+                f"A LiteRT export takes a `{name}` of at most {most:,}. Received: {size:,}"
             )
-        declared = model.replay.source.inputs["source"].shape[1:2]
-        source = next(filter(None, declared), model.translator.source_limit(options))
-        cap = max(int(source * options.max_length_ratio), options.min_length) + LENGTH_ALLOWANCE
-        longest = min(filter(None, [_MOST["max_length"], model.replay.max_target_length]))
-        output = options.max_length or min(cap, longest)
-        for (name, most), size in zip(
-            _MOST.items(), (options.beam_size, source, output), strict=True
-        ):
-            if size > most:
-                raise InputError(
-                    f"A LiteRT export takes a `{name}` of at most {most:,}. Received: {size:,}"
-                )
-        return cls(options, options.beam_size, source, output)
+    cap = max(int(source * options.max_length_ratio), options.min_length) + LENGTH_ALLOWANCE
+    longest = min(filter(None, [cap, _MOST["max_length"], model.replay.max_target_length]))
+    return options, options.max_length or longest
 
 
 class _Trial:
     """Random sources, the longest and a padded one, with a random target for each hypothesis."""
 
-    def __init__(self, replay: Replay, sizes: _Sizes) -> None:
-        rng = np.random.default_rng(0)
-        full = replay.source.sample(1, sizes.source, rng)
-        short, padded = _shortened(replay.source, full, (sizes.source + 2) // 3)
+    def __init__(self, replay: Replay, options: DecodingOptions, capacity: int) -> None:
+        rng, length = np.random.default_rng(0), options.max_source_length
+        full = replay.source.sample(1, length, rng)
+        short, padded = _shortened(replay.source, full, (length + 2) // 3)
         sources, self._sources = [full, short], [full, padded]
         self.shapes = {name: array.shape for name, array in full.items()}
-        real = np.delete(np.arange(replay.graph.vocab_size, dtype="int32"), replay.ids.pad_id)
-        self._labels: Any = rng.choice(real, (sizes.rows, sizes.output))
+        shape = options.beam_size, capacity
+        self._labels: Any = random_ids(rng, shape, replay.graph.vocab_size, replay.ids.pad_id)
         self._start_id = replay.ids.start_id
         self.expected = np.array(
             [
@@ -178,20 +168,17 @@ def _shortened(inputs: SourceInputs, source: Arrays, length: int) -> tuple[Array
     return short, padded
 
 
-def _write_text_files(folder: Path, model: Seq2Seq, sizes: _Sizes) -> None:
-    """What a client needs besides the model. All tokens in the settings are ids."""
-    reader, writer = model.source_tokenizer, model.tokenizer
-    for side, tokenizer in {"source": reader, "target": writer}.items():
+def _write_text_files(folder: Path, model: Seq2Seq, fixed: DecodingOptions, capacity: int) -> None:
+    """All tokens in the settings are ids."""
+    for side, tokenizer in {"source": model.source_tokenizer, "target": model.tokenizer}.items():
         if tokenizer is not None:
             names = other_engines.token_names(tokenizer, tokenizer.vocab_size)
             write_json(folder / f"{side}_vocabulary.json", names)
-    other_engines.save_tokenizers(folder, model)
-    options = dataclasses.asdict(sizes.options.replace(max_source_length=sizes.source))
     settings = {
         **model.replay.ids._asdict(),
         "source_padding": model.replay.source.pad_value,
         **other_engines.framing(model),
-        "output_tokens": sizes.output,
-        "options": {name: value for name, value in options.items() if name not in _NOT_CARRIED},
+        "output_tokens": capacity,
+        "options": {k: x for k, x in dataclasses.asdict(fixed).items() if k not in _NOT_CARRIED},
     }
-    write_json(folder / other_engines.SETTINGS, settings)
+    other_engines.write_text_files(folder, model, settings)
