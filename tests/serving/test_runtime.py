@@ -1,5 +1,6 @@
 """Opening, calling and verifying an export that is old, damaged or from a later release."""
 
+import contextlib
 import functools
 import io
 import json
@@ -188,6 +189,36 @@ def test_verify_warns_exactly_when_the_server_would_pad(old, child_environment, 
 def test_the_verifying_process_is_shown_no_gpu(old, child_environment, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
     assert child_environment(old)["CUDA_VISIBLE_DEVICES"] == "-1"
+
+
+@pytest.mark.filterwarnings("ignore:Set `pad_variable_length_inputs")
+@pytest.mark.parametrize(
+    ("function", "arguments", "refused"),
+    [
+        ("case_fold_utf8", [], "CaseFoldUTF8"),
+        ("normalize_utf8", [], "NormalizeUTF8 NFKC"),
+        ("normalize_utf8", ["nfkd"], "NormalizeUTF8 NFKD"),
+        ("normalize_utf8_with_offsets_map", ["NFKC"], "NormalizeUTF8WithOffsetsMap NFKC"),
+        ("normalize_utf8", ["NFC"], None),
+        ("normalize_utf8", ["nfd"], None),
+    ],
+)
+def test_verify_knows_which_unicode_tables_the_server_lacks(
+    old, child_environment, function, arguments, refused
+):
+    import tensorflow as tf
+    import tensorflow_text
+
+    def serve(text):  # In a branch that the warm-up does not take.
+        def cleaned():
+            return tf.nest.flatten(getattr(tensorflow_text, function)(text, *arguments))[0]
+
+        return {"text": tf.cond(tf.size(text) > 99, cleaned, lambda: text)}
+
+    replace_graph(old, serve)
+    said = pytest.raises(kt.ExportError, match=f"fail on {refused}, since")
+    with said if refused else contextlib.nullcontext():
+        child_environment(old)
 
 
 @pytest.mark.slow

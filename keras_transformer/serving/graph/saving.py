@@ -33,9 +33,11 @@ def at_most(rows: int, batch: tf.Tensor) -> tf.Tensor:
         return tf.identity(batch)
 
 
-def save_graph(folder: Path, servable: Servable, weights: list[Any], steady: bool) -> None:
-    signatures, root = {name: traced(servable, name) for name in servable.inputs}, tf.Module()
-    root.tokenizers = servable.modules
+def save_graph(
+    folder: Path, signatures: Any, weights: list[Any], modules: list[Any], steady: bool = False
+) -> None:
+    root = tf.Module()
+    root.tokenizers = modules
     # The bare variables and no others: Keras's wrappers are lost on the server's loader, and a
     # model would bring its optimizer's slots along.
     root.weights = [x if isinstance(x, tf.Variable) else tf.Variable(x) for x in weights]

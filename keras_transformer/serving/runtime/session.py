@@ -215,15 +215,18 @@ def _strings(tensor: int | None, count: int) -> range:
     return range(start, start + count * _STRING_SIZE, _STRING_SIZE)
 
 
-def _run_job(folder: str, ops: list[str], runs: list[tuple[Any, Any]]) -> dict[str, Any]:
-    """The ops that are missing, or the error, or else each run's outputs and seconds."""
+def _run_job(folder: str, ops: list[str], runs: list[Any], repeats: int) -> dict[str, Any]:
+    """The missing ops; or the error; or each run's outputs, first seconds and later seconds."""
     if missing := [op for op in ops if not _is_registered(op)]:
         return {"missing": missing}
     try:
         session, load_seconds = _timed(Session, folder)
-        return {"load_seconds": load_seconds, "runs": [_timed(session.run, *run) for run in runs]}
+        firsts = [_timed(session.run, *run) for run in runs]
+        later = [np.median([_timed(session.run, *x)[1] for _ in range(repeats)]) for x in runs]
     except SessionError as error:
         return {"error": str(error)}
+    timed = [(*first, float(seconds)) for first, seconds in zip(firsts, later, strict=True)]
+    return {"load_seconds": load_seconds, "runs": timed}
 
 
 def _timed(function: Callable[..., Any], *arguments: Any) -> tuple[Any, float]:
@@ -233,4 +236,4 @@ def _timed(function: Callable[..., Any], *arguments: Any) -> tuple[Any, float]:
 
 if __name__ == "__main__":
     job, result = map(Path, sys.argv[1:])
-    result.write_bytes(pickle.dumps(_run_job(**pickle.loads(job.read_bytes()))))
+    result.write_bytes(pickle.dumps(_run_job(*pickle.loads(job.read_bytes()))))

@@ -4,7 +4,6 @@ import dataclasses
 import os
 import pickle
 import re
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -20,7 +19,10 @@ from keras_transformer.serving.files import BATCHING, DEFAULT
 from keras_transformer.serving.runtime import session
 from keras_transformer.serving.runtime.distance import distance
 from keras_transformer.serving.runtime.exported import open_export, refuse_without_int8
-from keras_transformer.serving.runtime.saved_graph import Signature, reachable_ops, read_signatures
+from keras_transformer.serving.runtime.saved_graph import (
+    reachable_nodes,
+    read_signatures,
+)
 from keras_transformer.serving.warm_up import WarmUp, read_warm_up
 
 Outputs = dict[str, np.ndarray]
@@ -60,7 +62,8 @@ def verify_export(path: str | Path, repeats: int = 5, *, processes: int = 1) -> 
 
     That process runs on the CPU. It has no Python of TensorFlow's or ours, and only the ops that
     the stock server links: TensorFlow's and tensorflow-text's. Every signature must answer, with
-    one row of each output for each row of the request, and with finite scores.
+    one row of each output for each row of the request, and with finite scores. No op may need
+    Unicode tables that the server lacks.
 
     It warns if the export's batching file lets one malformed request stop the server.
 
@@ -75,32 +78,38 @@ def verify_export(path: str | Path, repeats: int = 5, *, processes: int = 1) -> 
     """
     check_positive(repeats=repeats, processes=processes)
     folder, card = open_export(path)
-    signatures, ops = read_signatures(folder), sorted(reachable_ops(folder))
-    requests = _requests(folder, signatures)
+    signatures, nodes = read_signatures(folder), reachable_nodes(folder)
+    ops, requests = sorted({node.op for node in nodes}), read_warm_up(folder)
+    if odd := sorted({request.signature for request in requests} ^ signatures.keys()):
+        raise InputError(f"The export at {folder} has {odd} in its graph or warm-up, not in both.")
     _check_batching(folder)
+    _check_unicode_tables(nodes)
     runs = [(signatures[n].feeds(x), list(signatures[n].outputs.values())) for n, x in requests]
-    shares = [runs[at::processes] * (1 + repeats) for at in range(min(processes, len(runs)))]
+    shares = [runs[at::processes] for at in range(min(processes, len(runs)))]
     with ThreadPoolExecutor(processes) as pool:
-        results = list(pool.map(lambda share: _run_elsewhere(folder, ops, share), shares))
+        results = list(pool.map(lambda share: _run_elsewhere(folder, ops, share, repeats), shares))
     first, later, outputs = dict[str, float](), dict[str, float](), dict[str, Outputs]()
     for at, request in enumerate(requests):
-        place, done = at // processes, results[at % processes]["runs"]
-        (arrays, seconds), *again = done[place :: len(done) // (1 + repeats)]
-        name = request.signature
+        name, done = request.signature, results[at % processes]["runs"]
+        arrays, *seconds = done[at // processes]
         answer = dict(zip(signatures[name].outputs, arrays, strict=True))
         _check_outputs(request, answer)
-        outputs.setdefault(name, answer)
-        first.setdefault(name, seconds)
-        later.setdefault(name, statistics.median(seconds for _, seconds in again))
+        if name not in outputs:
+            outputs[name], first[name], later[name] = answer, *seconds
     how_far = distance(folder, card, outputs[DEFAULT]) if card.get("quantization") else {}
     return Verification(folder, ops, results[0]["load_seconds"], first, later, outputs, how_far)
 
 
-def _requests(folder: Path, signatures: dict[str, Signature]) -> list[WarmUp]:
-    requests = read_warm_up(folder)
-    if odd := sorted({request.signature for request in requests} ^ signatures.keys()):
-        raise InputError(f"The export at {folder} has {odd} in its graph or warm-up, not in both.")
-    return requests
+def _check_unicode_tables(nodes: list[Any]) -> None:
+    """These ops run from Python's wheels, so no trial shows it. ICU has NFC and NFD built in."""
+    for node in nodes:
+        form = node.attr["normalization_form"].s.decode(errors="replace").upper()
+        if node.op.startswith(("CaseFoldUTF8", "NormalizeUTF8")) and form not in ("NFC", "NFD"):
+            raise ExportError(
+                f"The stock server would fail on {f'{node.op} {form}'.strip()}, since it does not "
+                "link the Unicode tables that this op reads. If an earlier release wrote this "
+                "export, export the model again. If not, normalize to NFC or NFD in that place."
+            )
 
 
 def _check_batching(folder: Path) -> None:
@@ -116,10 +125,10 @@ def _check_batching(folder: Path) -> None:
         )
 
 
-def _run_elsewhere(folder: Path, ops: list[str], runs: list[Any]) -> dict[str, Any]:
+def _run_elsewhere(folder: Path, ops: list[str], runs: list[Any], repeats: int) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as name:
         job, answer = Path(name, "job"), Path(name, "answer")
-        job.write_bytes(pickle.dumps({"folder": str(folder), "ops": ops, "runs": runs}))
+        job.write_bytes(pickle.dumps((str(folder), ops, runs, repeats)))
         command = [sys.executable, "-P", session.__file__, str(job), str(answer)]
         # This process may hold all of a GPU's memory, and only `import tensorflow` is sure to
         # find that GPU's libraries.
