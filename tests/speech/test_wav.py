@@ -2,6 +2,7 @@
 
 import io
 import shutil
+import struct
 import subprocess
 import wave
 
@@ -29,6 +30,19 @@ def by_python(samples, rate):
     return file.getvalue()
 
 
+def rf64(samples, after):
+    sizes = chunk(b"ds64", struct.pack("<QQQI", 0, 2 * len(samples), len(samples), 0))
+    return b"RF64\xff\xff\xff\xffWAVE" + sizes + wav(samples, size=0xFFFFFFFF)[12:] + after
+
+
+LOUD = b"\x7f" * 99
+ENDINGS = {
+    "LIST": chunk(b"LIST", b"INFO" + chunk(b"INAM", LOUD)),
+    "ID3v1": b"TAG" + b"\x7f" * 125,
+    "ID3v2": b"ID3\x04\0" + LOUD,
+    "id3": chunk(b"id3 ", b"ID3\x03\0" + LOUD),
+    "APE": b"APETAGEX" + LOUD + b"APETAGEX" + bytes(24) + b"TAG" + b"\x7f" * 125,
+}
 # Each holds the same tone, to within this much.
 SAME = {
     "Python's": (by_python(TONE, RATE), 2e-5),
@@ -40,6 +54,11 @@ SAME = {
     "extensible": (wav(TONE, bits=24, extensible=True), 1e-7),
     "extensible float": (wav(TONE, bits=32, tag=FLOAT, extensible=True), 1e-7),
     "stereo": (wav(np.stack([1.5 * TONE, 0.5 * TONE], 1)), 2e-5),
+    "opposite phase": (wav(np.stack([TONE, -TONE], 1)), 2e-5),
+    "opposite phase after silence": (wav(np.stack([0 * TONE, 1.6 * TONE, -1.4 * TONE], 1)), 2e-5),
+    "two voices": (wav(np.stack([TONE + tone(900) / 2, TONE - tone(900) / 2], 1)), 2e-5),
+    "RF64": (rf64(TONE, chunk(b"bext", LOUD)), 2e-5),
+    "a note after": (GOOD + b"Recorded with a free trial. " * 9, 2e-5),
     "six channels": (wav(np.tile(TONE[:, None], 6), bits=24), 1e-6),
     "chunks before": (wav(TONE, before=chunk(b"JUNK", b"odd") + TAGS), 2e-5),
     "chunks after": (wav(TONE, after=chunk(b"cue ", b"\x7f" * 99)), 2e-5),
@@ -52,6 +71,10 @@ SAME = {
     f"{rate} Hz": (wav(tone(440, rate=rate), rate), 5e-5)
     for rate in (8000, 11_025, 22_050, 44_100, 44_101, 48_000, 96_000)
 }
+for kind, ending in ENDINGS.items():
+    SAME[f"{kind} after"] = GOOD + ending, 2e-5
+    SAME[f"{kind} after RF64"] = rf64(TONE, ending), 2e-5
+    SAME[f"{kind} after a stream"] = wav(TONE, size=0xFFFFFFFF) + ending, 2e-5
 OTHERS = {
     "nothing": (b"", Status.EMPTY),
     "no samples": (wav(TONE[:0], after=TAGS), Status.EMPTY),
@@ -70,6 +93,7 @@ OTHERS = {
     "far too loud": (wav(TONE * 1e300, bits=64, tag=FLOAT), Status.BAD_AUDIO),
     "only a header": (GOOD[:44], Status.AUDIO_INCOMPLETE),
     "half the samples": (GOOD[:4001], Status.AUDIO_INCOMPLETE),
+    "half of RF64": (rf64(TONE, b"")[:4001], Status.AUDIO_INCOMPLETE),
     "one sample": (wav(TONE[:1], 44_100), Status.OK),
     "just long enough": (wav(np.zeros(44_100), 44_100), Status.OK),
     "one sample more": (wav(np.zeros(44_101), 44_100), Status.SOURCE_CUT),

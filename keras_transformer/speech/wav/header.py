@@ -2,9 +2,14 @@
 
 A WAV file is a list of chunks, each a name of 4 bytes, a size of 4, and that many bytes. "fmt "
 describes the samples, and "data" holds them. No bytes, however wrong, raise an error here.
+
+No library serves: an export reads the file within its graph, where TensorFlow's `decode_wav` takes
+16 bits alone, and fails the whole batch on one bad file.
 """
 
 import dataclasses
+import functools
+import operator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +23,18 @@ from keras_transformer.speech.wav.encodings import ENCODINGS
 _MOST_CHUNKS = 64  # Before the data.
 _EXTENSIBLE = 0xFFFE  # The real format's number then comes later in the chunk.
 _UNKNOWN = 0x3FFF_0000  # A program that writes to a pipe states a size of this much or more.
+_TAIL = 2**14  # The bytes at a file's end in which tags are looked for, if no size shows them.
+# A tag begins with the first four bytes, and has the other four at that distance.
+_TAGS = (
+    (b"LIST", 8, b"INFO"),
+    (b"LIST", 8, b"adtl"),
+    (b"id3 ", 7, b"\0ID3"),
+    (b"ID3 ", 7, b"\0ID3"),
+    (b"ID3\x03", 1, b"D3\x03\0"),
+    (b"ID3\x04", 1, b"D3\x04\0"),
+    (b"APET", 4, b"AGEX"),
+    (b"LYRI", 4, b"CSBE"),
+)
 
 
 class Header(NamedTuple):
@@ -55,12 +72,16 @@ def read_header(files: Tensor, strings: Strings) -> Header:
     readable &= (rate >= RATES[0]) & (rate <= RATES[1])
 
     start, stated = data_at + 8, wav.chunk_size(data_at)
-    there = wav.sizes - start
+    # RF64 states the size in its first chunk, in eight bytes.
+    has_ds64 = (wav.bytes(first + 12, 4) == b"ds64") & (wav.number(first + 32) == 0)
+    stated = xp.where(has_ds64 & (stated >= _UNKNOWN), wav.number(first + 28), stated)
+    there, end = wav.sizes - start, start + stated
     # A program that could not go back to mend the header may also have stated too little.
-    is_true = (stated <= there) & wav.holds_no_samples(start + stated + stated % 2)
+    is_true = wav.holds_no_samples(end + stated % 2, width) | wav.holds_no_samples(end, width)
+    is_true &= stated <= there
     too_large = ~is_true & (whole > MOST_BYTES)
     incomplete = (stated > there) & (stated < _UNKNOWN) & ~too_large
-    count = xp.where(is_true, stated, there) // xp.maximum(stride, 1)
+    count = xp.where(is_true, stated, wav.tags_after(start) - start) // xp.maximum(stride, 1)
     encoding = xp.array(xp.argmax(xp.array(matches, "int32"), axis=1), "int32")
     return Header(readable, incomplete, too_large, start, count, stride, encoding, channels, rate)
 
@@ -111,12 +132,34 @@ class _Files:
         found = loops.while_loop(goes_on, skip_chunk, (zeros, zeros + 12, xp.zeros([], "int32")))
         return found[0], found[1]
 
-    def holds_no_samples(self, at: Tensor) -> Tensor:
-        """Whether the file ends here, or goes on with another chunk or a music player's tags."""
-        name, tag = self.words(at, 2), self.bytes(at, 3)
-        letters = self.xp.concatenate([name % 256, name // 256], axis=1)
-        is_named = self.xp.all((letters >= ord(" ")) & (letters <= ord("~")), axis=1)
-        left = self.sizes - at - 8
-        is_chunk = is_named & (self.chunk_size(at) <= left)
-        is_known = (self.bytes(at, 4) == b"LIST") | (tag == b"ID3") | (tag == b"TAG")
-        return (left < 0) | is_chunk | is_known
+    def octets(self, at: Tensor, count: int) -> Tensor:
+        """`[batch, count]` single bytes, as numbers. `count` is even."""
+        words = self.words(at, count // 2)
+        return self.xp.reshape(self.xp.stack([words % 256, words // 256], axis=2), [-1, count])
+
+    def holds_no_samples(self, at: Tensor, width: Tensor) -> Tensor:
+        """Whether the file ends here, or goes on with another chunk, a tag or text."""
+        xp, octets, left = self.xp, self.octets(at, 16), self.sizes - at - 8
+        are_letters = (octets >= ord(" ")) & (octets <= ord("~"))
+        is_chunk = xp.all(are_letters[:, :4], axis=1) & (self.chunk_size(at) <= left)
+        is_text = xp.all(are_letters, axis=1) & (width > 1)  # Quiet samples of one byte look so.
+        is_tag = (self.bytes(at, 3) == b"ID3") | (self.bytes(at, 3) == b"TAG")
+        for name in dict.fromkeys(name for name, _, _ in _TAGS):
+            is_tag |= self.bytes(at, 4) == name
+        return (left < 0) | is_chunk | is_text | is_tag
+
+    def tags_after(self, start: Tensor) -> Tensor:
+        """Where the tags begin that follow samples of an unknown size; or else the file's end."""
+        xp = self.xp
+        last = xp.maximum(self.sizes - 128, start)  # ID3v1 has a fixed size.
+        end = xp.where(self.bytes(last, 3) == b"TAG", last, self.sizes)
+        first = xp.maximum(end - _TAIL, start)
+        octets = xp.array(self.octets(first, _TAIL + 12), "int64")
+        fours: Tensor = sum(octets[:, n : n + _TAIL + 8] * 256**n for n in range(4))
+
+        def holds(four: bytes, distance: int) -> Tensor:
+            return fours[:, distance : distance + _TAIL] == int.from_bytes(four, "little")
+
+        found = functools.reduce(operator.or_, (holds(a, 0) & holds(b, n) for a, n, b in _TAGS))
+        place = xp.array(xp.argmax(xp.array(found, "int32"), axis=1), "int32")
+        return xp.where(xp.any(found, axis=1), xp.minimum(first + place, end), end)

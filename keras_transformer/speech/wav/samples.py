@@ -15,6 +15,7 @@ from keras_transformer.speech.wav.header import read_header
 from keras_transformer.status import Status
 
 _LOUDEST = 2.0**32  # Floats are meant to stay within 1, but some files keep an integer's scale.
+_OPPOSITE = -0.5  # A correlation. That of two speakers, or of a voice and noise, is near 0.
 _TRANSITION = 0.05  # The share of the band over which the low-pass falls to zero.
 
 
@@ -39,7 +40,7 @@ def read_samples(audio: Audio, rate: int, most: int, strings: Strings, ledger: L
             return known.to_floats(strings.numbers(data, known.dtype))
 
         floats = _one_of(xp, encoding, [functools.partial(decoded, x) for x in ENCODINGS])
-        mono = xp.mean(xp.reshape(floats, [-1, channels]), axis=1)
+        mono = _mixed(xp.reshape(floats, [-1, channels]))
         ways = [lambda: resample(mono, own_rate, rate), lambda: mono]
         samples = _one_of(xp, own_rate == rate, ways)[:most]
         return xp.pad(samples, [[0, most - xp.shape(samples)[0]]])
@@ -53,6 +54,18 @@ def read_samples(audio: Audio, rate: int, most: int, strings: Strings, ledger: L
     samples = strings.each(of_file, columns, most)
     ledger.refuse(~xp.all(xp.abs(samples) < _LOUDEST, axis=1), Status.BAD_AUDIO)  # NaN fails too.
     return samples
+
+
+def _mixed(samples: Tensor) -> Tensor:
+    """The mean of `[time, channels]`. One that would cancel the first loud one is inverted."""
+    xp = library_of(samples)
+    count = xp.array(xp.maximum(xp.shape(samples)[0], 1), "float32")
+    waves = samples - xp.sum(samples, axis=0) / count
+    levels = xp.sqrt(xp.sum(waves * waves, axis=0))
+    lead = xp.argmax(xp.array(levels >= xp.max(levels) / 2, "int32"), axis=0)
+    agreement = xp.sum(waves * xp.take(waves, lead, axis=1)[:, None], axis=0)
+    is_opposite = agreement < _OPPOSITE * levels * xp.take(levels, lead, axis=0)
+    return xp.mean(xp.where(is_opposite, -samples, samples), axis=1)
 
 
 def resample(samples: Tensor, rate: Any, new_rate: int) -> Tensor:
