@@ -50,7 +50,10 @@ def replacing(path: Path) -> Iterator[Path]:
     keeps its permissions.
     """
     real = path.resolve()
-    partial = real.with_name(f"{PARTIAL}{uuid.uuid4().hex}{path.suffix}")
+    if real.exists() and not real.is_file():
+        raise InputError(f"{path} is a folder, a pipe or a device. Give the path of a file.")
+    # Writers go by the end of a name, such as ".weights.h5".
+    partial = real.with_name(f"{PARTIAL}{uuid.uuid4().hex}-{path.name[-32:]}")
     try:
         if real.exists():
             partial.touch(0o600)  # What it replaces may be private.

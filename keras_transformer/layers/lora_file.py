@@ -21,6 +21,8 @@ class Adapter(NamedTuple):
 
     def write(self, path: Path) -> None:
         about = {"layout": self.layout, "base": self.base, "others": list(self.others)}
+        if path.is_file() and path.stat().st_size and not _may_be_an_adapter(path):
+            raise InputError(f"{path} is another kind of file than an adapter. Choose a new name.")
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as partial, partial.open("wb") as file:
             np.savez(file, *self.factors, *self.others.values(), about=as_array(about))
@@ -54,3 +56,11 @@ def digest(arrays: Iterable[np.ndarray]) -> str:
     for array in arrays:
         found.update(array.tobytes())
     return found.hexdigest()
+
+
+def _may_be_an_adapter(path: Path) -> bool:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return "about.npy" in archive.namelist()
+    except zipfile.BadZipFile:
+        return path.suffix == ".npz"  # A damaged one.

@@ -23,7 +23,7 @@ _checked: weakref.WeakKeyDictionary[Any, tuple[int, str | None]] = weakref.WeakK
 
 
 def check_configs(model: keras.Model) -> None:
-    """Keras would find this out only after it has emptied the file that it is to replace."""
+    """Keras would find this out only after it has begun to write."""
     for layer in filter(_may_be_lost, model.layers):
         try:
             layer.get_config()

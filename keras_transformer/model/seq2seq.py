@@ -1,5 +1,6 @@
 """The model class: a functional graph that can also search, score and translate."""
 
+import contextlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,7 @@ from keras_transformer.model.round_trip import check_configs, warn_of_losses
 from keras_transformer.model.subclassed import graph_of, warn_of_own_steps
 from keras_transformer.model.translator import Translator
 from keras_transformer.model.wiring import Choice, Wiring
+from keras_transformer.paths import replacing
 from keras_transformer.requests.intake import Intake
 from keras_transformer.speech.recordings import Recording, recording_list
 from keras_transformer.status import Translation
@@ -184,7 +186,10 @@ class Seq2Seq(TokenFit, keras.Model):
         if zipped is not None and not zipped and "://" not in str(filepath):
             filepath = Path(filepath).absolute()  # Keras drops the assets of a relative folder.
         check_configs(self)
-        super().save(filepath, overwrite, zipped, **kwargs)
+        # Keras empties the file first, so a save that failed would cost the earlier model.
+        is_there = overwrite and str(filepath).endswith(".keras") and Path(filepath).is_file()
+        with replacing(Path(filepath)) if is_there else contextlib.nullcontext(filepath) as path:
+            super().save(path, overwrite, zipped, **kwargs)
         warn_of_losses(self, filepath)
 
     def fit(self, x: Any = None, y: Any = None, *args: Any, **kwargs: Any) -> Any:
