@@ -6,6 +6,7 @@ from typing import Any
 from keras_transformer.cli.arguments import add_corpus, add_options, flag, given, training_corpora
 from keras_transformer.cli.plain_text import add_text, texts
 from keras_transformer.cli.startup import library
+from keras_transformer.data.corpus.reader import File
 from keras_transformer.errors import InputError
 
 _PRESETS = ("tiny", "student", "small", "base", "big")
@@ -103,6 +104,8 @@ def run(arguments: argparse.Namespace) -> None:
     strategy = make_strategy(arguments.strategy)
     out, init, dev = arguments.out, arguments.init, {"dev_pairs": dev_pairs, "dev_text": dev_text}
     made = given(arguments, [name for name, _, _ in _SYNTHETIC.values()])
+    for name in made.keys() & {"monolingual", "back_translate"}:
+        made[name] = File.find(made[name], arguments.encoding)
     kt.train(pairs, out, config, recipe, **dev, **made, init=init, strategy=strategy)
 
 

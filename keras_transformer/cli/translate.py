@@ -11,15 +11,16 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import BinaryIO
 
 from keras_transformer.cli.arguments import add_encoding, add_model
-from keras_transformer.cli.output import is_stream, writing
+from keras_transformer.cli.output import is_stream, keep_translations, unless_from, writing
 from keras_transformer.cli.translators import open_replies
-from keras_transformer.data.corpus import po, xliff
 from keras_transformer.data.corpus.forms import form_of, open_side
 from keras_transformer.data.corpus.lines import LONGEST_LINE, CutLine, nfc, read_lines
 from keras_transformer.data.corpus.reader import File
 from keras_transformer.errors import InputError
-from keras_transformer.status import Translation
-from keras_transformer.translation import filling
+from keras_transformer.status import Status, Translation
+from keras_transformer.translation.filling.entries import fill
+from keras_transformer.translation.filling.po import PoDocument
+from keras_transformer.translation.filling.xliff import XliffDocument
 
 _MOST_LINES = 1024
 _CHARACTERS_IN_A_PLACE = 4096
@@ -46,18 +47,22 @@ def run(arguments: argparse.Namespace) -> None:
         for name in (arguments.input, arguments.output)
     )
     form = form_of(file) if file and not is_stream(file.path) else "text"
-    if file and form in ("po", "xliff"):
-        return _fill(file, form, output, arguments)
+    glossary = [File.find(arguments.glossary)] if arguments.glossary else []
+    if file and form in ("po", "xliff"):  # It may be its own --output.
+        with writing(output, form, glossary if output else [file, *glossary]) as stream:
+            return _fill(file, form, output, stream, arguments)
     if form not in ("text", "sgml", "wmt"):
         raise InputError(f"{file} is a {form.upper()} file; --input takes text, PO or XLIFF.")
-    glossary = [File.find(arguments.glossary)] if arguments.glossary else []
+    lines = _lines(file, form, arguments.encoding)
     with writing(output, "text", [file, *glossary]) as stream:
-        return _translate_lines(_lines(file, form, arguments.encoding), stream, arguments)
+        is_piped = file is None or is_stream(file.path)
+        return _translate_lines(
+            unless_from(output, lines) if is_piped else lines, stream, arguments
+        )
 
 
 def _lines(file: File | None, form: str, encoding: str | None) -> Iterator[str]:
-    # Unbuffered: a thread that waits in a buffered read would hold its lock at exit.
-    if file is None:
+    if file is None:  # A thread that waited in Python's own buffer would hold its lock at exit.
         stream = getattr(sys.stdin.buffer, "raw", sys.stdin.buffer)
         yield from read_lines(stream, "standard input", encoding, cut=True)
     elif form == "text":
@@ -79,14 +84,14 @@ def _translate_lines(given: Iterable[str], output: BinaryIO, arguments: argparse
     on_a_terminal = {"show": show} if output.isatty() and not as_json else {}
     translate = open_replies(arguments, warn=True, **on_a_terminal)
     for lines in as_they_arrive(given):
-        for source, (found, _) in zip(lines, translate(lines), strict=True):
+        for source, (found, status) in zip(lines, translate(lines), strict=True):
             number += 1
             if isinstance(source, CutLine) and not found[0].source_cut:
                 log.warning(
                     "line %d is too long, and was cut to %d characters", number, LONGEST_LINE
                 )
             if number > shown:
-                line = _json(source, found) if as_json else _one_line(found[0].text)
+                line = _json(source, found, status) if as_json else _one_line(found[0].text)
                 output.write(f"{line}\n".encode())
         output.flush()
 
@@ -105,42 +110,33 @@ def _print_as_made(pieces: Iterable[str], output: BinaryIO) -> None:
     output.flush()
 
 
-def _fill(file: File, form: str, output: File | None, arguments: argparse.Namespace) -> None:
+def _fill(
+    file: File, form: str, output: File | None, stream: BinaryIO, arguments: argparse.Namespace
+) -> None:
     if arguments.jsonl or arguments.n_best is not None:
         raise InputError(f"--jsonl and --n-best are for lines of text, and {file} is not that.")
-    data = filling.whole(file)
-    document = po.PoDocument(file, data) if form == "po" else xliff.XliffDocument(file, data)
-    with writing(
-        output, form, [File.find(arguments.glossary)] if arguments.glossary else []
-    ) as stream:
-        if output and output.path.is_file() and _translations(output) - _translations(file):
-            raise InputError(
-                f"{output} has translations that {file} lacks, and they would be lost. To fill it "
-                "in, give it as both --input and --output."
-            )
-        filled, left = filling.fill(document, open_replies(arguments))
-        if filling.whole(file) != data:
-            raise InputError(f"{file} changed while it was translated. Run the command again.")
-        stream.write(filled)
+    data = file.whole()
+    document = PoDocument(file) if form == "po" else XliffDocument(file)
+    keep_translations(output, file)
+    left = fill(document.entries, open_replies(arguments))
+    if file.whole() != data:
+        raise InputError(f"{file} changed while it was translated. Run the command again.")
+    keep_translations(output, file)  # That may have been edited meanwhile too.
+    total = len(document.entries)
+    stream.write(document.encode() if total > len(left) else data)
     for line, reason in left:
         log.warning("%s, line %d is left untranslated: %s", file, line, reason)
-    total = len(document.entries)
     print(
         f"Filled {total - len(left)} of {total} untranslated entries, for review.", file=sys.stderr
     )
 
 
-def _translations(file: File) -> set[tuple[str, ...]]:
-    """The finished pairs of a PO or XLIFF file. Any other file has none."""
-    read = {"po": po.units, "xliff": xliff.units}.get(form_of(file))
-    return {tuple(texts.values()) for _, texts in read(file) if texts} if read else set()
-
-
-def _json(source: str, found: Sequence[Translation]) -> str:
+def _json(source: str, found: Sequence[Translation], status: int) -> str:
     n_best = [{"text": t.text, "score": t.score, "truncated": t.truncated} for t in found]
     cut = found[0].source_cut or isinstance(source, CutLine)
-    record = {"source": source, **n_best[0], "source_cut": cut, "n_best": n_best}
-    text = json.dumps(record, ensure_ascii=False)
+    status = Status.SOURCE_CUT if isinstance(source, CutLine) else status
+    record = {"source": source, **n_best[0], "status": int(status), "source_cut": cut}
+    text = json.dumps(record | {"n_best": n_best}, ensure_ascii=False)
     # JSON allows these raw, but some readers take them for line ends.
     return text.translate({code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)})
 

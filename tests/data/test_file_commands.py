@@ -3,18 +3,25 @@
 import gzip
 import io
 import json
+import os
 import random
 import shutil
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import pytest
 import sacrebleu
+from lxml import etree
 from sacrebleu.significance import PairedTest
 
 from keras_transformer.cli.main import main
+from keras_transformer.data.corpus.forms import open_side
 from keras_transformer.data.corpus.lines import LONGEST_LINE
+from keras_transformer.data.corpus.reader import File
+from keras_transformer.errors import InputError
+from keras_transformer.layers.lora_file import Adapter
 from keras_transformer.paths import replacing
 from keras_transformer.status import Reply, Status
 from keras_transformer.translation.quality import bleu_tokenizer
@@ -65,7 +72,9 @@ msgstr   "Done "
 msgid "Open it"
 msgstr "A draft"
 
+#. Kept
 #, fuzzy
+#~| msgid "Older"
 #~ msgid "Old"
 #~ msgstr ""
 
@@ -103,13 +112,23 @@ XLIFF_1 = f"""<?xml version='1.0' encoding='ENCODING'?>
     <seg-source><mrk mtype="seg">Open.</mrk> <mrk mtype="seg">A file.</mrk></seg-source>
     <target«><mrk mtype="seg"/>→ {REVIEW}><mrk mtype="seg">Öffne.</mrk> <mrk mtype="seg">A Datei.</mrk>»</target>
   </trans-unit>
+  <trans-unit><source>Open. A file.</source>
+    <seg-source><mrk mtype="seg" mid="1">Open.</mrk> <mrk mtype="seg" mid="2">A file.</mrk></seg-source>
+    <target«→ {REVIEW}»>«→<mrk mtype="seg" mid="1">Öffne.</mrk> »<mrk mtype="seg" mid="2">Mine.</mrk></target>
+  </trans-unit>
 </body></file></xliff>
 """  # noqa: E501
-XLIFF_2 = """<x:xliff xmlns:x="urn:oasis:names:tc:xliff:document:2.0"><x:file><x:unit>
+XLIFF_2 = """<x:xliff xmlns:x="urn:oasis:names:tc:xliff:document:2.0" trgLang="de"><x:file><x:unit>
 <x:segment id="1"«→ state="initial" subState="mt:needs-review"»>
  <x:source><x:sc id="1"/>Open<x:ec/> <x:mrk translate="no">file</x:mrk></x:source>«→
  <x:target><x:sc id="1"/>Öffne<x:ec/> <x:mrk translate="no">file</x:mrk></x:target>»
-</x:segment><x:ignorable><x:source> </x:source></x:ignorable></x:unit></x:file></x:xliff>"""
+</x:segment><x:segment«→ state="initial" subState="mt:needs-review"»>\
+<x:source>Open <x:sm id="m" translate="no"/>Open file</x:source>\
+«→<x:target>Öffne <x:sm id="m" translate="no"/>Open file</x:target>»</x:segment>
+<x:segment«→ state="initial" subState="mt:needs-review"»>\
+<x:source>file<x:em startRef="m"/> file</x:source>\
+«→<x:target>file<x:em startRef="m"/> Datei</x:target>»</x:segment>
+<x:ignorable><x:source> </x:source></x:ignorable></x:unit></x:file></x:xliff>"""
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
@@ -131,7 +150,33 @@ def test_only_the_untranslated_entries_change_and_only_once(run, text, encoding,
     for report in ("untranslated entries", "Filled 0 of 0"):
         status, _, err = run("translate m --input a --output a")
         assert status == 0 and report in err and "warning" not in err
-        assert path.read_bytes() == after.encode(encoding)
+        assert content(path.read_bytes()) == content(after.encode(encoding))
+        assert newline in path.read_bytes().decode(encoding) or encoding == "utf-16"
+
+
+def content(data):
+    """XML may be spelled anew. PO keeps every byte."""
+    if data.startswith(b"#"):
+        return data
+    return etree.tostring(etree.fromstring(data).getroottree(), method="c14n").decode()
+
+
+def test_the_empty_segment_of_a_half_done_unit_is_filled(run):
+    shutil.copy(Path(__file__).with_name("half-done.xlf"), "a")
+    _, out, err = run("translate m --input a", m={"We are tired.": "Estamos cansados."}.get)
+    targets = etree.fromstring(out.encode()).iter("{*}target")
+    assert "Filled 1 of 1" in err
+    assert ["".join(target.itertext()) for target in targets] == [
+        "El perro corre. Estamos cansados.",
+        "Cierra la ventana",
+        "¡Hola !",
+    ]
+
+
+def test_xliff_2_is_not_filled_without_a_target_language(run):
+    write("a", before_and_after(XLIFF_2)[0].replace(' trgLang="de"', ""))
+    status, out, err = run("translate m --input a")
+    assert (status, out) == (1, "") and "trgLang" in err
 
 
 @pytest.mark.skipif(not shutil.which("msgfmt"), reason="needs gettext")
@@ -182,10 +227,12 @@ def test_a_lost_tag_or_a_cut_translation_leaves_the_entry_as_it_was(run):
 def test_a_charset_that_lacks_a_letter_gives_way_to_utf8(run):
     text = (
         'msgid ""\nmsgstr "Content-Type: text/plain; charset=KOI8-R"\n# да\nmsgid "Open"\nmsgstr ""'
+        '\n#: a\\app.c\nmsgid "a"\nmsgstr "\\304\\\\304"'
     )
     path = write("a.po", text, "koi8-r")
     assert "UTF-8 is written" in run("translate m --input a.po --output a.po")[2]
     assert 'UTF-8"\n# да\n#, fuzzy\nmsgid "Open"\nmsgstr "Öffne"' in path.read_text("utf-8")
+    assert path.read_text("utf-8").endswith('#: a\\app.c\nmsgid "a"\nmsgstr "д\\\\304"\n')
 
 
 def test_the_output_is_replaced_whole_through_a_link_and_keeps_its_mode(run):
@@ -214,6 +261,7 @@ def test_the_output_is_replaced_whole_through_a_link_and_keeps_its_mode(run):
         ("--input text --output pairs.tsv", "another kind of file"),
         ("--input text --output pairs.jsonl --jsonl", "another kind of file"),
         ("--input text --output weights", "another kind of file"),
+        ("--input text --output guide.md", "another kind of file"),
         ("--input a.pot --output text", "another kind of file"),
         ("--input a.pot --output de.po", "has translations that a.pot lacks"),
         ("--input text --output no/text", "a folder that exists"),
@@ -226,6 +274,7 @@ def test_the_output_is_replaced_whole_through_a_link_and_keeps_its_mode(run):
 def test_no_file_of_the_users_is_lost(run, monkeypatch, flags, words):
     files = {"text": "Open", "a.pot": 'msgid "a"\nmsgstr ""', "de.po": 'msgid "a"\nmsgstr "b"'}
     files |= {"a.tmx": "<tmx></tmx>", "pairs.tsv": "a\tb", "pairs.jsonl": "[]", "weights": "\0"}
+    files["guide.md"] = "# Guide"
     for name, text in files.items():
         write(name, text)
     with Path("text").open() as stdin:
@@ -241,6 +290,20 @@ def test_an_earlier_output_is_replaced(run, flags):
         write("in", text)
         assert run(f"translate m --input in {flags}")[0] == 0
     assert "Datei" in Path(flags.split()[1]).read_text("utf-8")
+
+
+def test_text_that_was_piped_from_the_output_is_not_replaced(run, monkeypatch):
+    path = write("n.txt", "Open\r\nfile")
+    for piped, status, kept in [(b"Open\r\nfile", 1, "Open\nfile"), (b"Open", 0, "Öffne\n")]:
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(piped)))
+        assert run("translate m --output n.txt")[0] == status and path.read_text("utf-8") == kept
+
+
+def test_a_pipe_or_a_device_is_never_replaced(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(InputError, match="a pipe or a device"), replacing(tmp_path / "pipe"):
+        pass
+    assert (tmp_path / "pipe").is_fifo()
 
 
 def test_two_writers_of_one_file_do_not_mix(tmp_path):
@@ -260,6 +323,40 @@ def test_import_does_not_replace_a_runs_model(run):
     assert model.read_text() == "trained"
 
 
+def test_a_save_that_fails_leaves_the_earlier_model(translator, tmp_path, monkeypatch):
+    def full(folder):
+        raise OSError("No space left on device")
+
+    (path := tmp_path / "m.keras").write_text("trained")
+    monkeypatch.setattr(translator.layers[0], "save_assets", full, raising=False)
+    with pytest.raises(OSError, match="No space"):
+        translator.save(path)
+    assert path.read_text() == "trained" and list(tmp_path.iterdir()) == [path]
+
+
+@pytest.mark.parametrize("flag", ["--back-translate", "--monolingual"])
+def test_text_for_a_model_to_translate_is_read_in_the_named_encoding(run, monkeypatch, flag):
+    def train(*_, back_translate=None, monolingual=None, **__):
+        lines.extend(open_side(File.find(back_translate or monolingual), "source")())
+
+    lines = []
+    write("a.tsv", "year\taño", "cp1252"), write("more", "café", "cp1252")
+    monkeypatch.setattr("keras_transformer.train", train)
+    assert run(f"train --pairs a.tsv {flag} more --encoding cp1252 --out run")[0] == 0
+    assert lines == [("", "café")]
+
+
+def test_an_adapter_replaces_an_adapter_and_no_model(tmp_path):
+    adapter, model = Adapter([], "", [], {}), tmp_path / "m.keras"
+    with zipfile.ZipFile(model, "w") as archive:
+        archive.writestr("config.json", "{}")
+    with pytest.raises(InputError, match="another kind of file"):
+        adapter.write(model)
+    adapter.write(tmp_path / "a.lora"), adapter._replace(base="later").write(tmp_path / "a.lora")
+    assert Adapter.read(tmp_path / "a.lora", 10_000).base == "later"
+    assert zipfile.ZipFile(model).namelist() == ["config.json"]
+
+
 def test_a_file_that_is_edited_meanwhile_is_not_replaced(run):
     path = write("a.po", 'msgid "a"\nmsgstr ""')
     _, _, err = run(
@@ -273,6 +370,7 @@ def test_a_line_beyond_the_limit_is_cut_and_reported(run, monkeypatch):
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(data)))
     _, out, err = run("translate m --jsonl")
     assert [json.loads(line)["source_cut"] for line in out.splitlines()] == [True, False]
+    assert [json.loads(line)["status"] for line in out.splitlines()] == [Status.SOURCE_CUT, 0]
     assert err == "warning: line 1 is too long, and was cut to 1048576 characters\n"
 
 

@@ -11,6 +11,7 @@ import tarfile
 import zipfile
 from collections import Counter
 from html import escape
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -187,7 +188,7 @@ def test_the_two_sides_of_a_test_set_are_aligned(write, source, target):
     ("target", "message"),
     [
         (sgml("refset", 1, "d2"), "do not list the same documents"),
-        (sgml("refset", 1).replace("</seg>", "", 1), "line 5: each <seg> needs one </seg>"),
+        (sgml("refset", 1).replace("</seg>", "", 1), "line 4: each <seg> needs one </seg>"),
         (wmt(SRC), "has no <ref>"),
         (TMX, "is a TMX file, not lines of text; give it as --pairs"),
     ],
@@ -254,6 +255,68 @@ def test_plural_forms_follow_the_languages_rule(write, rule, count, expected):
     assert list(read_pairs(write(text))) == expected
 
 
+@pytest.mark.parametrize(
+    ("header", "unit"),
+    [("en-US", ""), ("EN", ""), ("*all*", "en"), ("es", "en-GB"), ("", "en_US"), ("en", "*all*")],
+)
+def test_tmx_starts_from_the_language_that_its_unit_or_header_names(write, header, unit):
+    body = tu(es="El perro corre.", en="The dog runs.").replace("<tu>", f'<tu srclang="{unit}">')
+    text = tmx(body).replace('header srclang="en-GB"', f'header srclang="{header}"')
+    assert list(read_pairs(write(text))) == [("The dog runs.", "El perro corre.")]
+
+
+def test_a_half_done_xliff_file_gives_only_what_is_finished():
+    with pytest.warns(DataWarning, match=r"skipped 1 row \(line 6\)"):
+        pairs = list(read_pairs(Path(__file__).with_name("half-done.xlf")))
+    assert pairs == [
+        ("The dog runs.", "El perro corre."),
+        ("Hello {{ name }}!", "¡Hola {{ name }}!"),
+    ]
+
+
+@pytest.mark.parametrize(
+    "mark", ["fuzzy-match", "mt-suggestion", "tm-suggestion", "rejected-length"]
+)
+def test_a_suggestion_is_a_pair_only_once_it_is_approved(write, mark):
+    def suggested(state):
+        return UNITS.replace("<target>", f'<target state="{state}" state-qualifier="{mark}">')
+
+    with pytest.warns(DataWarning, match="skipped 2 rows"):
+        assert list(read_pairs(write(xliff(suggested("translated") + suggested("final"))))) == PAIRS
+
+
+@pytest.mark.parametrize(
+    ("code", "text"),
+    [
+        ('<ph id="0" equiv="INTERPOLATION" disp="{{ n }}"/>', "{{ n }}"),
+        ('<ph id="0" dataRef="d"/>', "%s"),
+        ('<ph id="0" equiv="%d"/>', "%d"),
+        ('<ph id="0" equiv="INTERPOLATION"/>', "{1}"),
+        ('<ph id="0" type="fmt"/>', ""),
+    ],
+)
+def test_xliff_2_has_the_same_placeholder_on_both_sides(write, code, text):
+    data = '<originalData><data id="d">%s</data></originalData>'
+    sides = f'<source>Hi {code}!</source><target>Hallo <ph id="0"/>!</target>'
+    path = write(f"<xliff><file><unit>{data}<segment>{sides}</segment></unit></file></xliff>")
+    assert list(read_pairs(path)) == [(f"Hi {text}!", f"Hallo {text}!")]
+
+
+@pytest.mark.parametrize(
+    ("charset", "spelled", "text"),
+    [
+        ("UTF-8", r"caf\303\251 caf\xc3\xa9", "café café"),
+        ("UTF-8", 'caf\\303"\n"\\251', "café"),
+        ("ISO-8859-1", r"caf\351", "café"),
+        ("UTF-8", r"C:\\303\\new\42\a\t\"", 'C:\\303\\new"\a\t"'),
+        ("UTF-8", "a\u2028b\x85c", "a\u2028b\x85c"),
+    ],
+)
+def test_pos_escapes_are_read_as_gettext_reads_them(write, charset, spelled, text):
+    body = f'#no space\n#:a.c\nmsgid "{spelled}"\nmsgstr "{spelled}"\n#~| msgid "old"'
+    assert list(read_pairs(write(po(body, charset=charset)))) == [(text, text)]
+
+
 def test_a_workbooks_cells_are_read_as_text_and_other_sheets_are_reported(write):
     rows = [["en", "de"], [42, "#N/A"], [datetime.time(9, 30), "a_x000D_\nb"], ["alone"]]
     with pytest.warns(DataWarning, match="sheet 'Sheet2' is read, not 'Sheet1', 'Sheet3'"):
@@ -289,7 +352,7 @@ def test_xml_is_not_held_in_memory(write):
         (tmx(""), "has no entry with a translation"),
         (po('msgid "a"\nmsgstr ""\n'), "has no entry with a translation"),
         (po('msgid "a"\nmsgstr "b'), "line 10 is not valid PO"),
-        (po('msgid "a"\n\nmsgid "b"\nmsgstr "c"'), "line 9: an entry needs one msgid"),
+        (po('msgid "a"\n\nmsgid "b"\nmsgstr "c"'), r"cannot be read as PO .*line 11"),
         (po(MESSAGES, charset="klingon"), "unknown charset 'klingon'"),
         (sgml("srcset", 0), "one side of a test set"),
         ('<?xml version="1.0"?>\n<resources>a,b</resources>', "XML with the root <resources>"),

@@ -14,7 +14,7 @@ from functools import partial
 import pytest
 
 from keras_transformer.cli.translate import as_they_arrive
-from keras_transformer.data.corpus.lines import LONGEST_LINE, CutLine, read_lines, split_lines
+from keras_transformer.data.corpus.lines import LONGEST_LINE, CutLine, read_lines
 from keras_transformer.data.corpus.pairs import read_pairs
 from keras_transformer.errors import InputError
 
@@ -33,8 +33,10 @@ def within_megabytes(limit):
 
 @pytest.mark.parametrize("byte", [b"a", b"\0"])
 def test_an_endless_line_is_refused(byte):
-    with pytest.raises(InputError, match="in.txt, line 2 is longer than .* 1,048,576"):
-        list(split_lines(itertools.chain([b"ok\n"], itertools.repeat(byte * 999)), "in.txt", None))
+    stream = io.BytesIO(b"ok\nok\n" + byte * 2**23)
+    with pytest.raises(InputError, match="in.txt, line 3 is longer than .* 1,048,576"):
+        for _ in read_lines(stream, "in.txt"):
+            pass
 
 
 @pytest.mark.parametrize(
@@ -100,7 +102,7 @@ def test_countless_columns_are_refused(tmp_path, row):
         (b"<tmx><body><tu><tuv><seg>", MEGABYTE, "limit"),
         (b"<xliff>", b"<a b='cccccccccccccccccccccccccccccccccccccccccccccc'/>" * 20_000, "limit"),
         (b"<tmx><!--", MEGABYTE, "limit"),
-        (b'msgid "a"\nmsgstr ""\n', b'"bbbbbbbbbbbbbbbbbbbbbb"\n' * 40_000, "characters long"),
+        (b'msgid "a"\nmsgstr ""\n', b'"bbbbbbbbbbbbbbbbbbbbbb"\n' * 40_000, "limit of 64 MiB"),
     ],
     ids=["text", "elements", "comment", "po"],
 )

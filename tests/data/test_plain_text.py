@@ -61,8 +61,8 @@ def test_one_huge_line_is_streamed(tmp_path, word):
         (b"", "holds no text"),
         (b"\xef\xbb\xbf \r\n", "holds no text"),
         ("one\ntwo\ncafé au lait".encode("cp1252"), "line 3: not UTF-8 text"),
-        ("one\ntwo".encode("utf-16-le"), "line 1 has a NUL"),
-        (gzip.compress(TEXT.encode())[:-50], "truncated or damaged gzip"),
+        ("one\ntwo".encode("utf-16-le"), "line 1: not UTF-8 text.*utf-16-le"),
+        (gzip.compress(TEXT.encode())[:-50], "truncated or damaged"),
     ],
     ids=range(5),
 )

@@ -45,21 +45,26 @@ TABLES = {
     "empty rows": "\n \n" + rows("{0}\t{1}\n\t\n"),
     "trailing separator": rows("{0}\t{1}\t"),
     "every cell quoted": rows('"{0}"\t"{1}"'),
-    "all text quoted": rows('{n}\t"{0}"\t"{1}"'),
+    "all text quoted": '"id"\t"a"\t"b"\n' + rows('{n}\t"{0}"\t"{1}"'),
     "roles": "Source text,Target text\n" + CSV,
+    "a classifier's header": "text,category\n" + CSV,
     "roles reversed": "tgt\tsrc\n" + rows("{1}\t{0}"),
     "language names": "English \tEspañol \n" + TSV,
     "language codes": "en-US\tspa_Latn\n" + TSV,
     "rare language names": "Quechua\tAymara\n" + TSV,
     "a machine translation beside the languages": "en\tes\tmt\n" + rows("{0}\t{1}\t{1}"),
-    "addresses first": rows("https://example.org/en\thttps://example.org/es\t{0}\t{1}\t0.{n}"),
     "roles and a provenance": "corpus\tsource\ttarget\n" + rows("the web\t{0}\t{1}"),
     "Indonesian": "id\ten\n" + TSV,
     "title": "My corpus\n# May, 2020\nDraft,\n\nen,es\n" + CSV,
     "credits": rows("{0}\t{1}\t" + CREDIT),
     "credits on some rows": TSV.replace("Ve.", f"Ve.\t{CREDIT}"),
-    "ids": rows("doc-{n}\t{0}\t{1}"),
-    "ids and language codes": rows("{n}\teng\t{0}\t{n}\tspa\t{1}"),
+    "an empty column": rows("\t{0}\t{1}"),
+    "spaces after commas": 'en, es\nGo., Ve.\n"Yes, sir.", "Sí, señor."\n',
+    "spaces after most commas": 'en, es\nGo., Ve.\n"Yes, sir.","Sí, señor."\n',
+    "a repeated header": rows("en\tes\n{0}\t{1}"),
+    "a row of totals": "n\ten\tes\n" + rows("{n}\t{0}\t{1}") + "Total\t\t\n",
+    "numbered rows": "No.\ten\tes\n" + rows("{n}\t{0}\t{1}"),
+    "roles and their languages": "src_lang\tsrc\ttgt_id\ttgt\n" + rows("en\t{0}\t{n}\t{1}"),
     "a glossary's header": "Term\tTranslation\n" + TSV,
     "a glossary's languages": "English term\tspanish_term\n" + TSV,
     "terms beside the pair": "source\ttarget\tsource term\n" + rows("{0}\t{1}\tlift"),
@@ -76,6 +81,44 @@ TABLES = {
 @pytest.mark.parametrize("form", TABLES)
 def test_every_form_gives_the_clean_pairs_whatever_the_suffix(read, form, name):
     assert read(TABLES[form], name) == PAIRS
+
+
+@pytest.mark.parametrize("separator", "\t;")
+@pytest.mark.parametrize(
+    "other", ["2024-03-0{n} 09:00:17", "menu.file.title", "0,2{n}", "doc-{n}", "https://a.org/{n}"]
+)
+@pytest.mark.parametrize(("place", "columns"), [(0, (2, 3)), (1, (1, 3)), (2, (1, 2))])
+def test_three_columns_with_no_header_are_listed_and_left_to_the_user(
+    read, separator, other, place, columns
+):
+    cells = ["{0}", "{1}"]
+    cells.insert(place, other)
+    text = rows(separator.join(cells))
+    with pytest.raises(InputError, match=rf"3 columns .*{columns[0]}: 'Go\.'.*--columns"):
+        read(text)
+    assert read(text, columns=columns) == PAIRS
+
+
+def test_keys_before_commas_are_not_taken_for_sentences(read):
+    with pytest.raises(InputError, match="1: 'menu.file.title', 2: 'Go.', 3: 'Ve.'"):
+        read(rows('menu.file.title,"{0}","{1}"').replace('"Go.","Ve."', "Go.,Ve."), "a.csv")
+
+
+def test_most_json_records_decide_the_direction(read):
+    usual, turned = records(lambda s, t: {"en": s, "es": t}), '{"es": "Ve.", "en": "Go."}\n'
+    with pytest.warns(DataWarning, match=r"skipped 1 row \(line 1\)"):
+        assert read('{"es": "Hola."}\n' + usual) == PAIRS
+    assert read(turned + usual * 2) == [PAIRS[0], *PAIRS * 2]
+    with pytest.raises(InputError, match="'en', 'es'; choose them with --columns"):
+        read(usual + turned * 2)
+    assert read(turned * 2 + usual, columns=("en", "es")) == [PAIRS[0]] * 2 + PAIRS
+
+
+def test_a_missing_key_is_not_made_up_for_by_one_of_the_same_language(read):
+    text = records(lambda s, t: {"body": {"en": s, "es": t}})
+    with pytest.warns(DataWarning, match=r"skipped 1 row \(line 3\)"):
+        odd = '{"title": {"en": "A"}, "body": {"es": "B"}}'
+        assert read(text + odd, columns=("body.en", "body.es")) == PAIRS
 
 
 def test_a_gzipped_utf16_table_is_read(tmp_path):
@@ -218,8 +261,11 @@ def test_a_json_line_without_a_pair_is_reported(read, line):
         (TSV, {"columns": "en"}, "two names"),
         (TSV, {"file_format": "doc"}, "takes tsv, csv, jsonl"),
         (TSV, {"file_format": "xlsx"}, "cannot be read as a workbook"),
-        (rows("quy\tayr\t{0}\t{1}"), {}, "4 columns with no header; choose"),
-        (rows("quy_Latn\tayr_Latn\t{0}\t{1}"), {}, "4 columns with no header; choose"),
+        (rows("quy\tayr\t{0}\t{1}"), {}, "4 columns with no header .*; choose"),
+        (rows("quy_Latn\tayr_Latn\t{0}\t{1}"), {}, "4 columns with no header .*; choose"),
+        (records(lambda s, t: [7, s, t]), {}, "'1', '2', '3'; choose"),
+        ("source\tstory\tsummary\n" + rows("web\t{0}\t{1}") * 2, {}, "'source', 'story'"),
+        ("id\ten\tnote\n" + rows("{n}\t{0}\tchecked"), {}, "'id', 'en', 'note'"),
         (
             "english,target,source\n" + rows('"{0}","{1}",part {n}'),
             {},

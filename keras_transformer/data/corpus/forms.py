@@ -19,6 +19,7 @@ from keras_transformer.data.corpus.tables import read_workbook
 from keras_transformer.data.corpus.xliff import read_xliff
 from keras_transformer.errors import InputError
 
+Side = Callable[[], markup.Segments]
 READERS: dict[str, Callable[[File, Choices], Reader]] = {
     "tsv": read_delimited,
     "csv": read_delimited,
@@ -63,9 +64,7 @@ def form_of(file: File) -> str:
         return "parquet"
     if head.startswith((b"PK\x03\x04", b"PK\x05\x06")):
         return "xlsx" if "[Content_Types].xml" in _members(file) else "zip"
-    text = (
-        head.decode(marked_encoding(head) or "utf-8", "ignore").lstrip("\ufeff").replace("\0", "")
-    )
+    text = re.sub("[\0\ufeff]", "", head.decode(marked_encoding(head) or "utf-8", "ignore"))
     root = tag[1].lower() if (tag := _FIRST_TAG.match(text)) else ""
     if root in _ROOTS and (root != "dataset" or "<doc" in text):
         return _ROOTS[root]
@@ -97,9 +96,8 @@ def open_pairs(file: File, choices: Choices) -> Reader:
 def open_aligned(source: File, target: File) -> Reader:
     """The reader of two files, of which line n of one translates line n of the other."""
     sides = open_side(source, "source"), open_side(target, "target")
-    (source_lines, source_end, source_ids), (target_lines, target_end, target_ids) = map(
-        _measure, sides
-    )
+    source_lines, source_end, source_ids = _measure(sides[0])
+    target_lines, target_end, target_ids = _measure(sides[1])
     if source_lines != target_lines and source_end != target_end:
         raise InputError(
             f"{source} has {source_lines} lines but {target} has {target_lines}; "
@@ -108,13 +106,11 @@ def open_aligned(source: File, target: File) -> Reader:
     if not (source_end or target_end):
         raise InputError(f"{source} and {target} are empty; give files with sentences")
     if source_ids and target_ids and source_ids != target_ids:
-        raise InputError(
-            f"{source} and {target} do not list the same documents and segments in order"
-        )
+        raise InputError(f"{source} and {target} do not list the same documents and segments")
     return Reader(partial(_aligned_pairs, *sides), "", None)
 
 
-def open_side(file: File, role: str) -> Callable[[], markup.Segments]:
+def open_side(file: File, role: str) -> Side:
     """What reads the sources or the targets of a file. Plain lines have no ids."""
     form = form_of(file)
     if form == "zip" and len(members := _corpus_members(file)) == 1:
@@ -130,20 +126,16 @@ def _lines(file: File) -> markup.Segments:
     return (("", line) for line in file.lines())
 
 
-def _measure(read: Callable[[], markup.Segments]) -> tuple[int, int, bytes]:
+def _measure(read: Side) -> tuple[int, int, bytes]:
     """The number of lines, that of the last one that is not blank, and a digest of any ids."""
     count, end, ids = 0, 0, b""
     for count, (key, line) in enumerate(read(), 1):
-        if line.strip():
-            end = count
-        if key:
-            ids = hashlib.sha256(ids + key.encode()).digest()
+        end = count if line.strip() else end
+        ids = hashlib.sha256(ids + key.encode()).digest() if key else ids
     return count, end, ids
 
 
-def _aligned_pairs(
-    sources: Callable[[], markup.Segments], targets: Callable[[], markup.Segments], skip: Skip
-) -> Iterator[Pair]:
+def _aligned_pairs(sources: Side, targets: Side, skip: Skip) -> Iterator[Pair]:
     # The longer file has only blank lines left when the shorter one ends.
     return ((a, b) for (_, a), (_, b) in zip(sources(), targets(), strict=False))
 
@@ -166,7 +158,7 @@ def _read_archive(file: File, choices: Choices) -> Reader:
 
 
 def _members(file: File) -> list[str]:
-    with file.reading("zip archive") as stream, zipfile.ZipFile(stream) as archive:
+    with file.open("a zip archive", seeks=True) as stream, zipfile.ZipFile(stream) as archive:
         return archive.namelist()
 
 

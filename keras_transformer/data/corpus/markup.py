@@ -1,135 +1,120 @@
-"""XML, read a piece at a time; and two forms that are written in it: TMX and WMT's test sets.
-
-The parser opens no other file or address, and libxml2 stops entities that multiply.
-"""
+"""XML, read a piece at a time; and two forms that are written in it: TMX and WMT's test sets."""
 
 import html
 import re
 import warnings
-from collections.abc import Iterator
-from functools import partial
+from collections.abc import Iterator, Mapping
+from functools import lru_cache, partial
+from html.parser import HTMLParser
 from typing import Any, TypeAlias
 
-from keras_transformer.data.corpus.lines import LONGEST_LINE
+from keras_transformer.data.corpus.columns import find
+from keras_transformer.data.corpus.lines import HEAD_SIZE
 from keras_transformer.data.corpus.reader import Choices, File, Reader
-from keras_transformer.data.corpus.records import Units, read_units
-from keras_transformer.errors import DataWarning, InputError, cause
+from keras_transformer.data.corpus.records import Records, read_records
+from keras_transformer.errors import DataWarning, InputError
 
 Element: TypeAlias = Any
-Segments = Iterator[tuple[str, str]]
-"""One side of a test set: the id and the text of each segment."""
+Segments = Iterator[tuple[str, str]]  # One side of a test set: the id and the text of each.
 
-SAFE_PARSING = {
-    "resolve_entities": "internal",
-    "load_dtd": False,
-    "no_network": True,
-    "huge_tree": False,
-    "remove_comments": True,
-    "remove_pis": True,
-}
+# The parser opens no other file or address, and libxml2 stops entities that multiply.
+SAFE_PARSING = {"resolve_entities": "internal", "load_dtd": False, "no_network": True}
 XML_LANG = "{http://www.w3.org/XML/1998/namespace}lang"
 
 _LARGEST_UNIT = 10_000_000  # In bytes; also libxml2's limit for one text.
 # Inline elements whose content is the code of the original document, such as `<b>` or `%s`.
 _FORMATTING = {"bpt", "ept", "it", "ut", "bx", "ex", "sc", "ec"}
 _PLACEHOLDERS = {"ph", "x", "cp"}
-_SGML_TAG = re.compile(r"<(doc|seg)\b([^<>]*)>|</seg\s*>", re.IGNORECASE)
-_SGML_ID = re.compile(r"""\b(?:doc)?id\s*=\s*["']?([^"'\s]*)""", re.IGNORECASE)
 
 
 def elements(file: File, *names: str) -> Iterator[Element]:
     """Each element with one of these names, in any namespace. Earlier ones are then forgotten."""
     from lxml import etree
 
-    parser = etree.XMLPullParser(tag=[f"{{*}}{name}" for name in names], **SAFE_PARSING)
-    pending, line = 0, 1
-    try:
-        for chunk in file.chunks():
+    parser, pending = etree.XMLPullParser(tag=[f"{{*}}{x}" for x in names], **SAFE_PARSING), 0
+    with file.open("XML") as stream:
+        while chunk := stream.read(HEAD_SIZE):
             parser.feed(chunk)
-            pending += len(chunk)
             for _, element in parser.read_events():
                 yield element
-                pending, line = 0, element.sourceline
-                _forget_before(element)
-            if pending > _LARGEST_UNIT:
-                raise InputError(
-                    f"{file}: no <{names[0]}> ends within {_LARGEST_UNIT:,} bytes of line {line}, "
-                    "which is the limit; check how it was written"
-                )
+                pending = 0
+                for node in (element, *element.iterancestors()):
+                    while node.getprevious() is not None and node.getparent() is not None:
+                        del node.getparent()[0]
+            if (pending := pending + len(chunk)) > _LARGEST_UNIT:
+                limit = f"the limit of {_LARGEST_UNIT:,} bytes"
+                raise InputError(f"{file}: no <{names[0]}> ends within {limit}")
         parser.close()
-    except etree.XMLSyntaxError as error:
-        raise not_xml(file, error) from None
 
 
-def not_xml(file: File, error: Exception) -> InputError:
-    return InputError(f"{file} cannot be read as XML ({cause(error)}); mend it, or export it again")
+def name_of(node: Element) -> str:
+    """Text and comments have none."""
+    return tag.rpartition("}")[2] if isinstance(tag := getattr(node, "tag", ""), str) else ""
 
 
-def _forget_before(element: Element) -> None:
-    for node in (element, *element.iterancestors()):
-        while node.getprevious() is not None:
-            del node.getparent()[0]
+def plain_text(element: Element, codes: Mapping[Element, str] = {}) -> str:
+    """A segment's words, with placeholders such as `%s` but without formatting.
 
-
-def name_of(element: Element) -> str:
-    return element.tag.rpartition("}")[2]
-
-
-def plain_text(element: Element) -> str:
-    """A segment's words, with placeholders such as `%s` but without formatting."""
-    if not len(element):
-        return element.text or ""
+    A placeholder stands for its entry in `codes`, or else for its own content.
+    """
     # A NUL, which XML cannot hold, marks where a line break or an image has been left out.
-    return re.sub(r"(?<=[^\s\0])\0+(?=\w)", " ", "".join(_texts(element))).replace("\0", "")
+    text = "".join(_texts(element, codes))
+    return re.sub(r"(?<=[^\s\0])\0+(?=\w)", " ", text).replace("\0", "") if len(element) else text
 
 
-def _texts(element: Element) -> Iterator[str]:
+def _texts(element: Element, codes: Mapping[Element, str]) -> Iterator[str]:
     yield element.text or ""
     for child in element:
         if name_of(child) in _PLACEHOLDERS:
-            code = child.text or child.get("equiv-text") or child.get("equiv") or ""
+            code = codes.get(child, child.text)
             yield "\0" if not code or code.startswith(("<", "\\", "{\\")) else code
-        elif name_of(child) not in _FORMATTING:
-            yield from _texts(child)
+        elif name_of(child) not in ("", *_FORMATTING):
+            yield from _texts(child, codes)
         yield child.tail or ""
 
 
 def read_tmx(file: File, choices: Choices) -> Reader:
-    return read_units(file, partial(_tmx_units, file), choices)
+    return read_records(file, partial(_tmx_units, file), choices, units=True)
 
 
-def _tmx_units(file: File) -> Units:
-    """The language that the file calls its source comes first."""
-    source = ""
+def _tmx_units(file: File) -> Records:
+    """The language that the unit calls its source comes first, or else the header's."""
+    usual = ""
     for element in elements(file, "tu", "header"):
         if name_of(element) == "header":
-            source = element.get("srclang", "").lower()
+            usual = element.get("srclang", "")
             continue
         texts: dict[str, str] = {}
-        for variant in element.iterchildren("{*}tuv"):
-            language = (variant.get(XML_LANG) or variant.get("lang", "")).lower()  # TMX 1.1
-            for segment in variant.iterchildren("{*}seg"):
-                texts.setdefault(language, plain_text(segment))
-        first = [language for language in texts if source and language.startswith(source)]
+        for segment in element.iterfind("{*}tuv/{*}seg"):
+            variant = segment.getparent()
+            language = variant.get(XML_LANG) or variant.get("lang", "")  # As in TMX 1.1.
+            texts.setdefault(language.lower(), plain_text(segment))
+        source = element.get("srclang", "").replace("*all*", "") or usual
+        first = _first_languages(source, tuple(texts))
         yield element.sourceline, dict.fromkeys(first, "") | texts
+
+
+@lru_cache(maxsize=1024)
+def _first_languages(source: str, languages: tuple[str, ...]) -> list[str]:
+    """Failing "en-US" itself, any English."""
+    found = find(source, languages) or find(re.split("[-_]", source)[0], languages)
+    return [languages[position] for position in found]
 
 
 def read_wmt(file: File, choices: Choices) -> Reader:
     """A second reference is a column such as `de:B`, which is read only if it is asked for."""
-    _, first = next(_wmt_units(file, extras=True), (0, None))
-    extras = [name for name in first or () if ":" in name]
-    if extras and not choices.has_names:
-        advice = f"choose another with --columns {next(iter(first or ()))} {extras[0]}"
+    names = next((list(texts or ()) for _, texts in _wmt_units(file, extras=True)), [])
+    if (extras := [name for name in names if ":" in name]) and not choices.names:
+        advice = f"choose another with --columns {names[0]} {extras[0]}"
         warnings.warn(f"{file}: only the first reference is read; {advice}", DataWarning, 2)
-    return read_units(file, partial(_wmt_units, file, choices.has_names), choices)
+    return read_records(file, partial(_wmt_units, file, bool(choices.names)), choices, units=True)
 
 
-def _wmt_units(file: File, extras: bool) -> Units:
+def _wmt_units(file: File, extras: bool) -> Records:
     for document in elements(file, "doc"):
         sides: dict[str, dict[str, Element]] = {}
         for side in (*document.iterchildren("src"), *document.iterchildren("ref")):
-            name = side.get("lang") or side.tag
-            if name in sides:
+            if (name := side.get("lang") or side.tag) in sides:
                 name = f"{name}:{side.get('translator', len(sides))}"
             if extras or ":" not in name:
                 sides[name] = {segment.get("id"): segment for segment in side.iter("seg")}
@@ -150,26 +135,37 @@ def wmt_segments(file: File, role: str) -> Segments:
 
 
 def sgml_segments(file: File) -> Segments:
-    """WMT's older sets are not XML, and no parser takes them: a bare `&` or `<` is text."""
-    document = key = ""
-    text: str | None = None  # Of the segment that is open.
-    for number, line in enumerate(file.lines(), 1):
-        start = 0
-        for tag in _SGML_TAG.finditer(line):
-            if (text is None) == (tag[1] is None):
-                raise InputError(f"{file}, line {number}: each <seg> needs one </seg>")
-            if text is not None:
-                whole, text = text + line[start : tag.start()], None
-                yield key, re.sub(r"&#?\w{1,30};", lambda m: html.unescape(m[0]), whole.strip())
-            elif tag[1].lower() == "doc":
-                document = "".join(_SGML_ID.findall(tag[2]))
-            else:
-                key, text, start = f"{document} {''.join(_SGML_ID.findall(tag[2]))}", "", tag.end()
-        if text is not None:
-            text += f"{line[start:]} "
-            if len(text) > LONGEST_LINE:
-                break
-    if text is not None:
-        raise InputError(
-            f"{file}: the <seg> {key!r} is not closed within {LONGEST_LINE:,} characters"
-        )
+    file.whole()  # Refuses what is too large to hold.
+    parser = _Sgml()
+    parser.feed("\n".join(file.lines()))
+    for key, line, text in parser.segments:
+        if text is None or re.search(r"(?i)<seg\b", text):
+            raise InputError(f"{file}, line {line}: each <seg> needs one </seg>")
+        text = re.sub(r"&#?\w{1,30};", lambda entity: html.unescape(entity[0]), text)
+        yield key, text.strip().replace("\n", " ")
+
+
+class _Sgml(HTMLParser):
+    """WMT's older sets are not XML: within a segment, a bare `&` or `<` is text."""
+
+    CDATA_CONTENT_ELEMENTS = ("seg",)  # type: ignore[misc]
+
+    def reset(self) -> None:
+        super().reset()
+        self.segments: list[list[Any]] = []
+        self._document: str | None = ""
+        self._text = ""
+
+    def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
+        self._text, values = "", dict(attrs)
+        if tag == "doc":
+            self._document = values.get("docid") or values.get("id")
+        elif tag == "seg":
+            self.segments.append([f"{self._document} {values.get('id')}", self.getpos()[0], None])
+
+    def handle_data(self, data: str) -> None:
+        self._text += data
+
+    def handle_endtag(self, tag: str) -> None:
+        if tag == "seg" and self.segments and self.segments[-1][2] is None:
+            self.segments[-1][2] = self._text

@@ -205,9 +205,9 @@ class _Files(Corpus):
 
 def _repeats(weights: Any, count: int) -> list[float]:
     """The lightest corpus is read once, so that no weight leaves a pair out."""
-    given = (
-        [1] * count if weights is None else list(weights) if isinstance(weights, Iterable) else []
-    )
+    if weights is None:
+        return [1] * count
+    given = list(weights) if isinstance(weights, Iterable) else []
     are_numbers = all(isinstance(w, numbers.Real) and 0 < float(w) < math.inf for w in given)
     if len(given) != count or not are_numbers or max(given) > _HEAVIEST * min(given):
         raise InputError(

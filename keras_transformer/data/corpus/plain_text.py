@@ -1,12 +1,11 @@
 """Running text for a language model, streamed as short passages whatever its lines are like."""
 
-import io
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from keras_transformer.data.corpus.lines import decoded, nfc, not_text
+from keras_transformer.data.corpus.lines import BOM, as_text, nfc, not_text
 from keras_transformer.data.corpus.reader import File
 from keras_transformer.errors import InputError
 
@@ -80,22 +79,13 @@ def _passages(file: File) -> Iterator[str]:
 
 
 def _chunks(file: File) -> Iterator[str]:
-    codec, texts = decoded(file.chunks(), file.encoding)
-    breaks, line = io.IncrementalNewlineDecoder(None, translate=True), 1
-    try:
-        for text in texts:
-            # Files joined with `cat` have a byte-order mark at each seam.
-            text, nul, _ = breaks.decode(text.replace("\ufeff", "")).partition("\0")
-            line += text.count("\n")
-            if nul:
-                raise InputError(
-                    f"{file}, line {line} has a NUL, which plain text never has; unpack an "
-                    "archive, or name an encoding such as utf-16-le with --encoding"
-                )
-            yield text
-    except UnicodeError:
-        raise not_text(file.name, line, codec) from None
-    yield breaks.decode("", final=True)
+    line = 1
+    with file.open() as stream, as_text(stream, file.encoding, None) as text:
+        while chunk := text.read(1 << 16):
+            if bad := re.search("[\0\ud800-\udfff]", chunk):  # UTF-16 with no mark has NULs.
+                raise not_text(file.name, line + chunk.count("\n", 0, bad.start()), text.encoding)
+            line += chunk.count("\n")
+            yield chunk.replace(BOM, "")  # Files joined with `cat` have a mark at each seam.
 
 
 def split(text: PlainText, offset: int) -> tuple[PlainText, PlainText]:

@@ -1,18 +1,12 @@
-"""Fills in the untranslated entries of a PO or XLIFF file, but never with a broken translation."""
+"""Translates a file's entries, but never writes a translation that is cut or has lost a tag."""
 
 import re
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from keras_transformer.data.corpus.lines import nfc
-from keras_transformer.data.corpus.reader import File
-from keras_transformer.errors import InputError
 from keras_transformer.status import REMARKS, Reply, Status
 
-Edit = tuple[int, int, str]
-"""The start and the end of a stretch of the file's text, and what takes its place."""
-
-_LARGEST_FILE = 64 * 2**20
 _BATCH = 1024
 _PRINTF = r"[-+#0']*+(?:\d+|\*)?(?:\.(?:\d+|\*))?(?:<PRI\w+>|[hlLqjzt]{0,2}[A-Za-z@%])"
 # What a program puts its values in, or reads as markup. One that has a name or a number may move.
@@ -29,60 +23,30 @@ _EDGES_AND_BREAKS = re.compile(r"(\A\s+|(?<!\s)\s+\Z|(?<!\s)[^\S\n\t]*[\n\t]\s*)
 
 
 class Entry(NamedTuple):
-    """An untranslated entry.
-
-    Attributes:
-        line: Where it stands in its file.
-        sources: Its texts: one, or one for each plural form or segment.
-        edits: From their translations to the changes in the file.
-    """
+    """An untranslated entry."""
 
     line: int
-    sources: list[str]
-    edits: Callable[[list[str]], list[Edit]]
-
-
-class Document(Protocol):
-    """A file's whole text, in which only the entries that are filled will change."""
-
-    text: str
-    entries: list[Entry]
-
-    def encode(self, text: str) -> bytes: ...
-
-
-def whole(file: File) -> bytes:
-    data = bytearray()
-    for chunk in file.chunks():
-        data += chunk
-        if len(data) > _LARGEST_FILE:
-            raise InputError(f"{file} is over the limit of {_LARGEST_FILE >> 20} MiB; split it")
-    return bytes(data)
+    sources: list[str]  # One, or one for each plural form or segment.
+    write: Callable[[list[str]], None]  # Puts their translations in the document.
 
 
 def fill(
-    document: Document, translate: Callable[[list[str]], Sequence[Reply]]
-) -> tuple[bytes, list[tuple[int, str]]]:
-    """The new file, and the line and the reason of each entry that was left untranslated."""
-    sources = (source for entry in document.entries for source in entry.sources)
-    lines = list(
-        dict.fromkeys(part for text in sources for part in _parts(text) if _has_words(part))
-    )
+    entries: list[Entry], translate: Callable[[list[str]], Sequence[Reply]]
+) -> list[tuple[int, str]]:
+    """Returns the line and the reason of each entry that was left untranslated."""
+    parts = (part for entry in entries for source in entry.sources for part in _parts(source))
+    lines = list(dict.fromkeys(filter(_has_words, parts)))
     found: dict[str, Reply] = {}
     for start in range(0, len(lines), _BATCH):
         batch = lines[start : start + _BATCH]
         found |= zip(batch, translate([nfc(line) for line in batch]), strict=True)
-    edits, left = [], []
-    for entry in document.entries:
+    left = []
+    for entry in entries:
         try:
-            edits += entry.edits([_translation(source, found) for source in entry.sources])
+            entry.write([_translation(source, found) for source in entry.sources])
         except _Broken as reason:
             left.append((entry.line, str(reason)))
-    pieces, done = [], 0
-    for start, end, text in sorted(edits, key=lambda edit: edit[:2]):
-        pieces += [document.text[done:start], text]
-        done = end
-    return document.encode("".join(pieces) + document.text[done:]), left
+    return left
 
 
 class _Broken(Exception):

@@ -1,0 +1,1 @@
+"""Fills in the untranslated entries of a PO or XLIFF file."""
