@@ -1,5 +1,7 @@
 """Exports of models that read ids, features or prompts."""
 
+import importlib
+
 import keras
 import numpy as np
 import pytest
@@ -104,7 +106,8 @@ def test_recurrent_layers_are_exported_for_a_cpu_where_keras_sees_a_gpu(
         embed = keras.layers.Embedding(tokenizer.vocab_size, 8, mask_zero=True)
         model = classifiers.functional(embed, both_ways, gru, keras.layers.GlobalAveragePooling1D())
         settings = {"tokenizer": tokenizer, "max_source_length": 16}
-    monkeypatch.setattr("keras.src.backend.tensorflow.rnn._is_gpu_available", lambda: True)
+    rnn = importlib.import_module("keras.src.backend.tensorflow.rnn")
+    monkeypatch.setattr(rnn, "_is_gpu_available", lambda: True)
 
     version = kt.export(model, tmp_path, **settings)
     assert b"Cudnn" not in (version / "saved_model.pb").read_bytes()
