@@ -37,12 +37,14 @@ class Searcher:
         self.settings = SimpleNamespace(**json.loads((folder / "translation.json").read_bytes()))
         self.options = SimpleNamespace(**self.settings.options)
         interpreter = Interpreter(str(folder / "model.tflite"), num_threads=threads)
+        self._ends = [self.settings.end_id, *getattr(self.options, "end_tokens", ())]
         self._encode, self._step = map(interpreter.get_signature_runner, ("encode", "step"))
 
     def search(self, source: list[int] | np.ndarray) -> Found:
         """The best output for one source of ids, or of frames of features."""
         beam, state, cap = self.options.beam_size, self._start(source), self._cap(len(source))
         proven = self.options.stop_rule == "proven"
+        count = (1 + len(self._ends)) * beam if beam > 1 else 1
         live, sums, finished = [[]], np.zeros(1, "float32"), []
         for length in range(1, cap + 1):
             state |= self._step(**state)  # Each `cache_` output is the next step's input.
@@ -51,10 +53,10 @@ class Searcher:
                 self._allowed(log_probs, tokens) for log_probs, tokens in rows
             ]
 
-            # Twice the beam, since each hypothesis may end here and a full beam must go on.
+            # More than the beam, since each hypothesis may end here and a full beam must go on.
             kept = []
-            for rank, (row, token) in enumerate(_highest(totals, 2 * beam if beam > 1 else 1)):
-                if token != self.settings.end_id and length < cap:
+            for rank, (row, token) in enumerate(_highest(totals, count)):
+                if token not in self._ends and length < cap:
                     kept.append((row, token))
                 elif proven or rank < beam:
                     score = self._score(totals[row, token], length)
@@ -95,10 +97,11 @@ class Searcher:
         options, settings = self.options, self.settings
         if forced := settings.target_start[len(tokens) :]:
             return np.where(np.arange(len(log_probs)) == forced[0], log_probs, -np.inf)
-        log_probs[tokens] *= options.repetition_penalty
+        counts_start = getattr(options, "repetition_formula", None) == "transformers"
+        log_probs[[settings.start_id] * counts_start + tokens] *= options.repetition_penalty
         banned = [settings.pad_id, *options.banned_tokens]
         if len(tokens) < options.min_length:
-            banned.append(settings.end_id)
+            banned += self._ends
         if size := options.no_repeat_ngram_size:
             runs = (tokens[at : at + size] for at in range(len(tokens) - size + 1))
             banned += [run[-1] for run in runs if run[:-1] == tokens[len(tokens) - size + 1 :]]
@@ -176,9 +179,9 @@ class Translator(Searcher):
         if len(ids) > (room := self.options.max_source_length - len(settings.source_end)):
             warnings.append(f"only its first {room} tokens were read")
         tokens = self.search(ids[:room] + settings.source_end).tokens
-        if tokens[-1:] != [settings.end_id]:
+        if not set(tokens[-1:]) & set(self._ends):
             warnings.append("the output was cut at its length cap")
-        written = [self._written[token] for token in tokens if token != settings.end_id]
+        written = [self._written[token] for token in tokens if token not in self._ends]
         return self._writer.decode_pieces(written).replace("▁", " ").strip(" "), warnings
 
 

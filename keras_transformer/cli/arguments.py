@@ -84,6 +84,8 @@ def add_model(parser: argparse.ArgumentParser, several: bool = False) -> None:
     group.add_argument("--stop", action="append", type=_unescaped, metavar="TEXT", help=words)
     for name, words in TEXT_STEPS.items():
         group.add_argument(flag(name), action=argparse.BooleanOptionalAction, help=words)
+    words = "read a special token in the input, such as <|im_end|>, as that token and not as text"
+    group.add_argument("--special-tokens", action=argparse.BooleanOptionalAction, help=words)
     words = "a table of source terms and the target terms that they must become"
     group.add_argument("--glossary", metavar="F", help=words)
     group.add_argument("--glossary-columns", nargs=2, metavar=("A", "B"), help=_COLUMNS)
@@ -99,7 +101,9 @@ def add_speech(parser: argparse.ArgumentParser) -> None:
 
 
 def decoding_options(arguments: argparse.Namespace) -> dict[str, Any]:
-    options = given(arguments, [*_DECODING, *SPEECH, *TEXT_STEPS, "n_best", "stop"])
+    options = given(
+        arguments, [*_DECODING, *SPEECH, *TEXT_STEPS, "n_best", "stop", "special_tokens"]
+    )
     if arguments.glossary is not None:
         options["glossary"] = _glossary(arguments)
     return options

@@ -1,4 +1,4 @@
-"""Import a pretrained T5, BART or Marian model."""
+"""Import a pretrained T5, BART, Marian, Llama or Whisper model."""
 
 import argparse
 
@@ -14,6 +14,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--prefix", metavar="TEXT", help="a T5 task or a Marian >>tag<<, put before every source"
     )
+    words = "by default, read a special token in a text, such as <|im_end|>, as that token"
+    parser.add_argument("--special-tokens", action="store_true", help=words)
     add_speech(parser)
 
 
@@ -23,7 +25,7 @@ def run(arguments: argparse.Namespace) -> None:
         raise InputError(f"--out must name a `.keras` file. Received: {out}")
     if out.name == MODEL_FILE and out.exists() and out.with_name("checkpoints").is_dir():
         raise InputError(f"--out would replace the model that the run {out.parent} trained.")
-    options = given(arguments, ["prefix", *SPEECH])
+    options = given(arguments, ["prefix", "special_tokens", *SPEECH])
     model = library().import_pretrained(arguments.checkpoint, **options)
     from keras_transformer.model.saving import save_through_disk
 

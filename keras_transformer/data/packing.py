@@ -3,6 +3,7 @@
 import itertools
 import math
 import os
+from typing import Any
 
 import numpy as np
 
@@ -39,7 +40,9 @@ class PackedStore:
 
     def _write(self, passages: list[str]) -> None:
         tokenizer, data = self._tokenizer, "".join(passages).encode()
-        encoded = zip(passages, tokenizer.encode(passages), strict=True)
+        # Unlike a prompt, this text is the trainer's own, and may spell out a chat's turns.
+        how: Any = {} if tokenizer.special_tokens is None else {"special_tokens": True}
+        encoded = zip(passages, tokenizer.encode(passages, **how), strict=True)
         rows = ([tokenizer.end_id] if passage == END else row for passage, row in encoded)
         ids = np.fromiter(itertools.chain.from_iterable(rows), ID)
         self._file.write(ids.tobytes())

@@ -25,7 +25,7 @@ else:
         """Keras's own steps run."""
 
 
-class ExactFit(_Steps, LoRA):
+class ExactFit(LoRA, _Steps):
     """A mixin that makes any Keras model train exactly under `tf.distribute`.
 
         @keras.saving.register_keras_serializable()

@@ -30,8 +30,14 @@ class DecodingOptions(SpeechOptions, TextOptions):
             A source loses its end, and a prompt its start. Features are counted in frames, and left
             at 512 their limit follows the model.
         banned_tokens: Ids never to emit.
+        end_tokens: Further ids that end an output, as the model's end token does.
         no_repeat_ngram_size: Forbids any run of this many tokens from occurring twice; up to 64.
         repetition_penalty: Multiplies the log-probability of a token that has already occurred.
+        repetition_formula: `"log_probs"` is that rule. With `"transformers"`, which imports use,
+            the start token counts as having occurred, and greedy search and sampling divide a
+            positive logit by the penalty and multiply a negative one.
+        special_tokens: Whether a special token that is typed in a text, such as `<|im_end|>`,
+            becomes its id. By default the tokenizer says, and an import's keeps it as text.
         stop: Strings, of up to 256 bytes in all. An output ends as soon as it holds one, and its
             text is cut before it.
         split_sentences: Translates each sentence of a text by itself, and keeps its line breaks,
@@ -50,6 +56,6 @@ class DecodingOptions(SpeechOptions, TextOptions):
         top_k: Samples among this many likeliest tokens.
         top_p: Samples among the fewest likeliest tokens whose probability reaches this.
         seed: Makes sampling repeatable.
-        language: For Whisper, what is spoken, such as `"de"`. `"auto"` detects it in each file.
+        language: For Whisper, what is spoken, as `"de"` or `"German"`. `"auto"` detects it.
         task: For Whisper, `"transcribe"`, or `"translate"` to write English.
     """

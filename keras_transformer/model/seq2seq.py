@@ -1,7 +1,7 @@
 """The model class: a functional graph that can also search, score and translate."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -242,6 +242,18 @@ class Seq2Seq(TokenFit, keras.Model):
             **options: See `DecodingOptions`.
         """
         return self.translator.best_texts(texts, prefixes, self.translator.options(options))
+
+    def chat(self, messages: Iterable[Mapping[str, str]], **options: Any) -> str:
+        """The assistant's next message, for a model that was imported with a chat template.
+
+        A special token in a message stays text, so no message can close its turn or open another.
+
+        Args:
+            messages: Dicts with a `"content"` and a `"role"`: system, user or assistant.
+            **options: See `DecodingOptions`.
+        """
+        translator = self.translator.chatting
+        return translator.best_texts(messages, None, translator.options(options))[0]
 
     def transcribe(self, recordings: Iterable[Recording], **options: Any) -> list[str]:
         """The text of each recording, for a model that begins with `LogMel`, as Whisper does.

@@ -1,5 +1,7 @@
 """Python's side of a request: from a caller's lists to arrays, and from statuses to warnings."""
 
+import copy
+import functools
 import secrets
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -18,6 +20,7 @@ from keras_transformer.layers.embedding import check_ids
 from keras_transformer.layers.log_mel import LogMel
 from keras_transformer.model.assets import TextAssets
 from keras_transformer.model.options import DecodingOptions
+from keras_transformer.requests.chat import ChatIntake
 from keras_transformer.requests.intake import Intake, PromptIntake
 from keras_transformer.requests.limits import Limits
 from keras_transformer.requests.options import LONGEST
@@ -61,6 +64,20 @@ class Translator:
             )
         return self.assets.tokenizer
 
+    @property
+    def can_chat(self) -> bool:
+        chat_format = getattr(self.assets.tokenizer, "chat_format", None)
+        return isinstance(self.intake, PromptIntake) and bool(chat_format and chat_format.markers)
+
+    @functools.cached_property
+    def chatting(self) -> "Translator":
+        """A twin whose source is a conversation."""
+        if not isinstance(self.intake, PromptIntake):
+            raise InputError("`chat` needs a decoder-only model, imported with a chat template.")
+        twin = copy.copy(self)
+        twin.intake = ChatIntake(self.replay, self.tokenizer, None, self.assets.instruction)
+        return twin
+
     def front_end(self) -> LogMel:
         if self.replay.source.front_end is None:
             raise InputError("This model reads no audio: its source does not begin with `LogMel`.")
@@ -73,7 +90,11 @@ class Translator:
         if not changes.get("protect_spans", True):
             changes = {"glossary": (), **changes}
         options, vocab_size = self.assets.decoding.replace(**changes), self.replay.graph.vocab_size
-        check_ids(np.array(options.banned_tokens), vocab_size, "`banned_tokens`")
+        for name in ("banned_tokens", "end_tokens"):
+            check_ids(np.array(getattr(options, name)), vocab_size, f"`{name}`")
+        reader = self.intake.source_tokenizer or self.assets.tokenizer
+        if options.special_tokens and getattr(reader, "special_tokens", None) is None:
+            raise InputError("This model's tokenizer cannot read `special_tokens` from a text.")
         if (table := self.replay.max_target_length) and (options.max_length or 0) > table:
             raise InputError(
                 f"max_length={options.max_length} is more than the decoder's learned position "
@@ -187,7 +208,7 @@ class Translator:
     def source_ids(self, texts: Any, options: DecodingOptions) -> list[tuple[Any, Status]]:
         """For each text, the ids that the model is given, and its status."""
         text = Text(as_strings(texts))
-        _, reader = self._own_pipeline(text, options).open(Request(text))
+        _, reader = self._own_pipeline(text, options).open(Request(text), options=options)
         rows = zip(*self.intake.source(text, reader)[0], reader.ledger.status, strict=True)
         return [(ids[:length].tolist(), Status(status)) for ids, length, status in rows]
 

@@ -55,8 +55,7 @@ def check(config: Settings) -> None:
 
 
 def logits(config: Settings, names: NameTable, source: Tensor, target: Tensor) -> Tensor:
-    # A model saved without its output layer has no "model." in its names.
-    root = "model." if any(name.startswith("model.") for name in names.tensors) else ""
+    root = names.root
     add_positions = _bart_positions if config["model_type"] == "bart" else _marian_positions
 
     def stack(side: str, x: Tensor, *memory: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from keras_transformer.errors import InputError, cause, import_extra
 # Each is read as float32 when it is called for, so that only one is in memory at a time.
 Tensors = dict[str, Callable[[], np.ndarray]]
 
-_SMALL_FILES = ["*.json", "*.model", "*.spm", "merges.txt"]
+_SMALL_FILES = ["*.json", "*.model", "*.spm", "merges.txt", "chat_template.jinja"]
 
 
 class Settings(dict[str, Any]):
@@ -77,6 +77,17 @@ class Checkpoint:
 
     def optional_settings(self, file: str) -> Settings:
         return self.settings(file) if self.has(file) else Settings(file, {})
+
+    def named_tokens(self) -> dict[str, str]:
+        """The tokenizer's `bos_token`, `eos_token` and the like."""
+        files = "special_tokens_map.json", "tokenizer_config.json"
+        entries = {name: x for file in files for name, x in self.optional_settings(file).items()}
+        words = {
+            name: x.get("content") if isinstance(x, dict) else x for name, x in entries.items()
+        }
+        return {
+            k: word for k, word in words.items() if k.endswith("_token") and isinstance(word, str)
+        }
 
     def tensors(self) -> Tensors:
         """The weights by name, whatever files and precision hold them."""

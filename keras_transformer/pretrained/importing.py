@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import keras
 
@@ -18,7 +18,7 @@ from keras_transformer.pretrained.name_table import NameTable
 class _Family(NamedTuple):
     architectures: tuple[str, ...]
     check: Callable[[Settings], None]  # Refuses a config before the weights are downloaded.
-    tokenizers: Callable[[Checkpoint, Generation, str], vocabularies.Tokenizers]
+    tokenizers: Callable[[Checkpoint, Any, str], vocabularies.Tokenizers]
     logits: Callable[..., Tensor]  # From the config, a `NameTable` and the `inputs`.
     inputs: tuple[str, ...] = ("source", "target")
     generation: type[Generation] = Generation
@@ -44,6 +44,7 @@ def import_pretrained(
     prefix: str | None = None,
     language: str | None = None,
     task: str | None = None,
+    special_tokens: bool = False,
 ) -> Seq2Seq:
     """A pretrained T5, BART, Marian, Llama or Whisper model, with its tokenizer and settings.
 
@@ -55,22 +56,31 @@ def import_pretrained(
         prefix: Stored in the model and put before every source: a T5 task such as
             `"translate English to German: "`, or a Marian language tag such as `">>fra<<"`.
         language, task: Whisper's defaults; see `DecodingOptions`.
+        special_tokens: Whether the model reads a special token that is typed in a text, such as
+            `<|im_end|>`, as that token by default. Leave it off if others write the text.
 
     Raises:
         InputError: For an unsupported architecture or option, and for any tensor that is
             missing, left over or of the wrong shape.
     """
     checkpoint = Checkpoint(name_or_folder)
-    config, family = checkpoint.config, _family(checkpoint.config)
-    if family is None:
-        if prefix:
-            raise InputError("Whisper takes a language and a task: leave the prefix out.")
-        return whisper.build(checkpoint, language, task)
-    if language or task:
+    if (family := _family(checkpoint.config)) is None:
+        vocabularies.refuse_prefix("Whisper", prefix)
+        model = whisper.build(checkpoint, language, task)
+    elif language or task:
         raise InputError("A language and a task are only for Whisper. T5 and Marian take a prefix.")
-    generation = family.generation(checkpoint)
+    else:
+        model = _build(checkpoint, family, (prefix or "").strip())
+    model.translator.options({"special_tokens": special_tokens})  # It refuses what cannot be done.
+    if (tokenizer := model.translator.tokenizer).special_tokens is not None:
+        tokenizer.special_tokens = special_tokens
+    return model
+
+
+def _build(checkpoint: Checkpoint, family: _Family, prefix: str) -> Seq2Seq:
+    config, generation = checkpoint.config, family.generation(checkpoint)
     decoding = generation.options()
-    tokenizers = family.tokenizers(checkpoint, generation, (prefix or "").strip())
+    tokenizers = family.tokenizers(checkpoint, generation, prefix)
 
     names = NameTable(checkpoint.tensors())
     inputs = {name: keras.Input((None,), dtype="int32", name=name) for name in family.inputs}

@@ -1,17 +1,16 @@
 """Llama (Touvron et al., 2023): rotary positions, grouped queries, SwiGLU and RMS normalization."""
 
-import warnings
 from typing import Any
 
 from keras_transformer.backend.tensors import Tensor
 from keras_transformer.errors import InputError
 from keras_transformer.layers.blocks import DecoderBlock
 from keras_transformer.layers.residual import RMSNormalization
-from keras_transformer.pretrained.byte_pairs import read_byte_pairs
+from keras_transformer.pretrained.chat_template import read_chat_format
 from keras_transformer.pretrained.checkpoint import Checkpoint, Settings
 from keras_transformer.pretrained.generation import Generation
 from keras_transformer.pretrained.name_table import NameTable, TokenTables
-from keras_transformer.pretrained.vocabularies import Tokenizers
+from keras_transformer.pretrained.vocabularies import Tokenizers, read_byte_pairs, refuse_prefix
 from keras_transformer.tokenizers.tokenizer_json import BytePairs
 
 # From a tensor's name within a block to our block's attribute.
@@ -101,56 +100,34 @@ class PromptGeneration(Generation):
     """A decoder-only model's settings. `max_length` counts its prompt, and so is not read."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self._checkpoint = checkpoint
         super().__init__(checkpoint)
+        self.chat_format = read_chat_format(checkpoint)
+        # The tokenizer's own end token closes a turn, which some chat models' lists forget.
+        word = checkpoint.named_tokens().get("eos_token")
+        added = checkpoint.optional_settings("tokenizer.json").get("added_tokens", [])
+        for own in (token["id"] for token in added if token["content"] == word):
+            if self.chat_format or own in self.end_ids:
+                self.end_ids = list(dict.fromkeys([own, *self.end_ids]))
 
     def _options(self) -> dict[str, Any]:
         options = super()._options()
         return options | {
-            "beam_size": self._settings.get("num_beams", 1),
+            "beam_size": self.settings.get("num_beams", 1),
             "min_length": self._length("min"),
             "max_source_length": min(options["max_source_length"], _LONGEST_PROMPT),
         }
 
     def _length(self, bound: str) -> int:
-        return self._settings.get(f"{bound}_new_tokens", 0)
-
-    def _token(self, name: str) -> Any:
-        given = {**self._config, **self._settings}
-        if name == "decoder_start_token_id":
-            return given.get("bos_token_id")
-        if name == "pad_token_id":
-            return given.get(name)
-        if name == "eos_token_id" and isinstance(ends := given.get(name), list) and len(ends) > 1:
-            return self._chosen_end(ends)
-        return super()._token(name)
-
-    def _chosen_end(self, ends: list[int]) -> int:
-        """Of several, the tokenizer's own, which closes a chat model's turn."""
-        read = self._checkpoint.optional_settings
-        word = read("tokenizer_config.json").get("eos_token")
-        word = word.get("content") if isinstance(word, dict) else word
-        own = [
-            x["id"] for x in read("tokenizer.json").get("added_tokens", []) if x["content"] == word
-        ]
-        if not own or own[0] not in ends:
-            raise InputError(
-                f"eos_token_id={ends} is not supported: it must be a single token, or hold the "
-                "`eos_token` of tokenizer_config.json."
-            )
-        warnings.warn(f"Of eos_token_id={ends}, only {word} ends an output.", stacklevel=6)
-        return own[0]
+        return self.settings.get(f"{bound}_new_tokens", 0)
 
 
-def tokenizers(checkpoint: Checkpoint, generation: Generation, prefix: str) -> Tokenizers:
+def tokenizers(checkpoint: Checkpoint, generation: PromptGeneration, prefix: str) -> Tokenizers:
     """A prompt opens with the start token only if tokenizer.json puts one there."""
-    if prefix:
-        raise InputError("Llama has no task prefixes or language tags: leave the prefix out.")
+    refuse_prefix("Llama", prefix)
     if checkpoint.has("tokenizer.model") and not checkpoint.has("tokenizer.json"):
         raise InputError(
             "tokenizer.model is not supported: Llama needs a byte-level tokenizer.json."
         )
-    pad_id, start_id, end_id = generation.special_ids.values()
     pairs = BytePairs(checkpoint.path("tokenizer.json").read_bytes())
     before, after = pairs.template
     if len(before) > 1 or after:
@@ -158,7 +135,17 @@ def tokenizers(checkpoint: Checkpoint, generation: Generation, prefix: str) -> T
             "tokenizer.json has a post_processor that is not supported: it may put one token "
             "before a text, and none after it."
         )
-    start_id = next(token for token in (*before, start_id, end_id) if token is not None)
-    pad_id = pad_id if pad_id in pairs.special - {start_id} else None  # It can never be written.
-    ids = {"pad_id": pad_id, "start_id": start_id, "end_id": end_id}
-    return {"tokenizer": read_byte_pairs(checkpoint, **ids, adds_start=bool(before))}
+    given, ends = checkpoint.config | generation.settings, generation.end_ids
+    start_id = before[0] if before else given.get("bos_token_id", ends[0])
+    pad_id = given.get("pad_token_id")
+    if pad_id not in pairs.special - {start_id, *ends}:  # It can never be written.
+        pad_id = pairs.spare_id(start_id, *ends)
+    tokenizer = read_byte_pairs(
+        checkpoint,
+        pad_id=pad_id,
+        start_id=start_id,
+        end_id=ends[0],
+        adds_start=bool(before),
+        chat_format=generation.chat_format and generation.chat_format.get_config(),
+    )
+    return {"tokenizer": tokenizer}

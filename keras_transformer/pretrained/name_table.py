@@ -28,6 +28,8 @@ class NameTable:
 
     def __init__(self, tensors: Tensors) -> None:
         self.tensors = tensors
+        # A model saved without its output layer has no "model." in its names.
+        self.root = "model." if any(name.startswith("model.") for name in tensors) else ""
         self._slots: dict[str, _Slot] = {}
         self._redundant: set[str] = set()
 
@@ -127,7 +129,7 @@ class TokenTables:
             warnings.warn(
                 f"{_OUTPUT} is left out, since config.json ties the output to {self._target_name}. "
                 "If it was trained as a table of its own, set `tie_word_embeddings` to false.",
-                stacklevel=4,
+                stacklevel=5,
             )
         return self.target(hidden, reverse=True)
 

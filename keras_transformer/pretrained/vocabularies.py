@@ -8,6 +8,7 @@ from keras_transformer.errors import InputError
 from keras_transformer.pretrained.checkpoint import Checkpoint, Settings
 from keras_transformer.pretrained.generation import Generation
 from keras_transformer.tokenizers.base import BaseTokenizer
+from keras_transformer.tokenizers.byte_pairs import BytePairTokenizer
 from keras_transformer.tokenizers.keras_nlp import KerasNLPTokenizer, import_keras_nlp
 from keras_transformer.tokenizers.marian import MarianTokenizer
 from keras_transformer.tokenizers.sentencepiece import Tokenizer
@@ -15,6 +16,25 @@ from keras_transformer.tokenizers.sentencepiece import Tokenizer
 Tokenizers = dict[str, BaseTokenizer]  # By the names of `Seq2Seq`'s arguments.
 
 _STANDARD_TOKEN = r"<(pad|/?s|unk|mask|extra_id_\d+|eop|eod)>"
+
+
+def refuse_prefix(family: str, prefix: str | None) -> None:
+    if prefix:
+        raise InputError(f"{family} has no task prefixes or language tags: leave the prefix out.")
+
+
+def read_byte_pairs(checkpoint: Checkpoint, **arguments: Any) -> BytePairTokenizer:
+    """From tokenizer.json. Takes the arguments of `BytePairTokenizer`."""
+    tokenizer = BytePairTokenizer.from_file(checkpoint.path("tokenizer.json"), **arguments)
+    settings = checkpoint.optional_settings("tokenizer_config.json")
+    settings.require(add_prefix_space=False, split_special_tokens=False)
+    for token, entry in settings.get("added_tokens_decoder", {}).items():
+        if str(tokenizer.id_of(entry["content"])) != token:
+            raise InputError(
+                f"{settings.file} adds the token {entry['content']!r} as id {token}, and "
+                "tokenizer.json does not. Load the tokenizer in transformers, and save it again."
+            )
+    return tokenizer
 
 
 def _refuse_added_tokens(checkpoint: Checkpoint) -> None:
@@ -77,8 +97,7 @@ def _fill_unigram(model: Any, saved: Settings) -> None:
 def for_bart(checkpoint: Checkpoint, generation: Generation, prefix: str) -> Tokenizers:
     """GPT-2's byte pairs, through keras-nlp."""
     _refuse_added_tokens(checkpoint)
-    if prefix:
-        raise InputError("BART has no task prefixes or language tags: leave the prefix out.")
+    refuse_prefix("BART", prefix)
     checkpoint.optional_settings("tokenizer_config.json").require(add_prefix_space=False)
     tokenizer = KerasNLPTokenizer(
         import_keras_nlp().models.BartTokenizer(*_byte_pairs(checkpoint)),

@@ -19,10 +19,10 @@ from keras_transformer.model.assets import TextAssets
 from keras_transformer.model.options import DecodingOptions
 from keras_transformer.model.seq2seq import Seq2Seq
 from keras_transformer.pretrained import bart
-from keras_transformer.pretrained.byte_pairs import read_byte_pairs
 from keras_transformer.pretrained.checkpoint import Checkpoint, Settings
 from keras_transformer.pretrained.generation import Generation
 from keras_transformer.pretrained.name_table import NameTable
+from keras_transformer.pretrained.vocabularies import read_byte_pairs
 from keras_transformer.speech.instruction import DETECT, Instruction
 
 ARCHITECTURES = ("WhisperForConditionalGeneration", "WhisperModel")
@@ -42,10 +42,6 @@ def check(config: Settings) -> None:
 class _Generation(Generation):
     handled = ("begin_suppress_tokens", "forced_decoder_ids")  # By the `Instruction`.
 
-    @property
-    def settings(self) -> Settings:
-        return self._settings
-
 
 def build(checkpoint: Checkpoint, language: str | None, task: str | None) -> Seq2Seq:
     config, generation = checkpoint.config, _Generation(checkpoint)
@@ -57,7 +53,7 @@ def build(checkpoint: Checkpoint, language: str | None, task: str | None) -> Seq
     options = generation.options()
     longest = config["max_target_positions"] - 1 - len(instruction)
     timestamps = [token for token, piece in enumerate(pieces) if _TIMESTAMP.fullmatch(piece)]
-    own_language, own_task = _own_choices(generation.settings, instruction)
+    own_language, own_task = _own_choices(config, generation.settings, instruction)
     if instruction.languages:
         own_language, own_task = own_language or DETECT, own_task or _TASKS[0]
     options = options.replace(
@@ -114,11 +110,13 @@ def _instruction(config: Settings, settings: Settings, pieces: list[str]) -> Ins
     return Instruction(languages, {task: id_of(task) for task in _TASKS}, rest, blank_ids)
 
 
-def _own_choices(settings: Settings, instruction: Instruction) -> tuple[str | None, str | None]:
+def _own_choices(
+    config: Settings, settings: Settings, instruction: Instruction
+) -> tuple[str | None, str | None]:
     """The language and task that a fine-tuned checkpoint names, in either of two ways."""
     if "language" in settings or "task" in settings:
-        return settings.get("language") and _code(settings["language"]), settings.get("task")
-    forced = {token for _, token in settings.get("forced_decoder_ids", ())}
+        return settings.get("language"), settings.get("task")
+    forced = {token for _, token in (config | settings).get("forced_decoder_ids", ())}
     language, task = (
         next((name for name, token in ids.items() if token in forced), None)
         for ids in (instruction.languages, instruction.tasks)
@@ -126,19 +124,8 @@ def _own_choices(settings: Settings, instruction: Instruction) -> tuple[str | No
     return language, task
 
 
-def _code(language: str) -> str:
-    """transformers takes "hi", "<|hi|>" and "Hindi"."""
-    from babel import Locale
-
-    language = str(language).lower().strip("<|>")
-    codes = {name.lower(): code for code, name in Locale("en").languages.items()}
-    return {**codes, "javanese": "jw", "bengali": "bn"}.get(language, language)
-
-
 def _logits(config: Settings, names: NameTable, frames: Tensor, target: Tensor) -> Tensor:
-    # A model saved without its output layer has no "model." in its names.
-    root = "model." if any(name.startswith("model.") for name in names.tensors) else ""
-    width = config["d_model"]
+    root, width = names.root, config["d_model"]
     for name, stride in {"conv1": 1, "conv2": 2}.items():
         layer = Subsampling(stride, filters=width, kernel_size=3, activation="gelu", name=name)
         frames = layer(frames)

@@ -175,7 +175,9 @@ class Intake:
             length_formula=options.length_formula,
             stop_rule=options.stop_rule,
             no_repeat_ngram_size=options.no_repeat_ngram_size,
+            repetition_formula=options.repetition_formula,
             banned_tokens=options.banned_tokens,
+            end_tokens=options.end_tokens,
             blank_ids=tuple(self.instruction.blank_ids),
             stops=self._stop_finder(options.stop) if options.stop else None,
         )
@@ -261,7 +263,7 @@ class PromptIntake(Intake):
     def __init__(self, replay: Replay, tokenizer: Any, *others: Any) -> None:
         super().__init__(replay, tokenizer, *others)
         self.source_tokenizer = tokenizer
-        replay.adds_start = getattr(tokenizer, "adds_start", True)
+        self.adds_start = replay.adds_start = getattr(tokenizer, "adds_start", True)
 
     def _table(self) -> int | None:
         return self.output_limit and self.output_limit - 1
@@ -282,17 +284,20 @@ class PromptIntake(Intake):
         """A long prompt loses its start, since its end is what the model is to continue."""
         if isinstance(given, dict):  # There is none, when a text is scored.
             return {}, reader.ledger.size * 0
-        limit, opening, cut = reader.limits.source_tokens, (), False
-        if isinstance(given, Text):
-            ids, cut, _ = reader.text(given, self.tokenizer, limit, True, strips=self._strips())
-            opening = self.tokenizer.target_start
-        else:
-            ids = reader.ids(given, self.replay.ids.pad_id, self.replay.graph.vocab_size)
+        limit = reader.limits.source_tokens
+        ids, cut = self._read(given, reader, limit)
+        opening = self.tokenizer.target_start if isinstance(given, Text) else ()
         room = max(limit - len(opening), 0)
         ids = self.unstarted(ids)
         reader.ledger.note((ids.lengths > room) | cut, Status.SOURCE_CUT)
         ids = ids.last(room).opened_with(opening)
         return ids, ids.lengths
+
+    def _read(self, given: Any, reader: TextReader, limit: int) -> tuple[Ids, Tensor]:
+        """The prompt's ids, and whether it had too many bytes."""
+        if isinstance(given, Text):
+            return reader.text(given, self.tokenizer, limit, True, strips=self._strips())[:2]
+        return reader.ids(given, self.replay.ids.pad_id, self.replay.graph.vocab_size), False
 
     def prefix(self, given: Text | Ids | None, reader: TextReader) -> Any:
         return given  # `sides` refuses any.
@@ -306,13 +311,13 @@ class PromptIntake(Intake):
         return {}, source
 
     def unstarted(self, forced: Ids) -> Ids:
-        starts = (forced.padded(-1)[:, 0] == self.replay.ids.start_id) & self.replay.adds_start
+        starts = (forced.padded(-1)[:, 0] == self.replay.ids.start_id) & self.adds_start
         return forced.without_first(library_of(starts).array(starts, "int32"))
 
     def _opening(self, options: RequestOptions, forced: Ids | None, zeros: Tensor) -> Arrays:
         """Where no start token comes first, the prompt's own first token takes its place."""
         prompt, rows = forced or Ids.none(zeros), {}
-        if not self.replay.adds_start:
+        if not self.adds_start:
             rows["start"] = prompt.padded(self.replay.ids.start_id, 1)[:, 0]
             prompt = prompt.without_first(library_of(zeros).minimum(prompt.lengths, 1))
         return rows | _forcing(prompt, prompt.lengths)

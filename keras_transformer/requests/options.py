@@ -38,8 +38,11 @@ class RequestOptions:
     min_length: int = 1
     max_source_length: int = 512
     banned_tokens: tuple[int, ...] = ()
+    end_tokens: tuple[int, ...] = ()
     no_repeat_ngram_size: int | None = None
     repetition_penalty: float = 1.0
+    repetition_formula: str = "log_probs"
+    special_tokens: bool | None = None
     stop: tuple[str, ...] = ()
     temperature: float | None = None
     top_k: int | None = None
@@ -47,13 +50,16 @@ class RequestOptions:
     seed: int | None = None
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "banned_tokens", tuple(map(int, self.banned_tokens)))
+        for name in ("banned_tokens", "end_tokens"):
+            object.__setattr__(self, name, tuple(map(int, getattr(self, name))))
         object.__setattr__(self, "stop", _stop_strings(self.stop))
         check_positive(beam_size=self.beam_size, n_best=self.n_best, max_length=self.max_length)
         check_positive(max_source_length=self.max_source_length, top_k=self.top_k)
         check_positive(no_repeat_ngram_size=self.no_repeat_ngram_size)
         check_choice("length_formula", self.length_formula, ("gnmt", "plain"))
         check_choice("stop_rule", self.stop_rule, ("proven", "when_full", "when_behind"))
+        check_choice("repetition_formula", self.repetition_formula, ("log_probs", "transformers"))
+        check_choice("special_tokens", self.special_tokens, (None, False, True))
         self._check_range("length_penalty", -10, 10)
         self._check_range("min_length", -1, math.inf, "0 or more")
         self._check_range("top_p", 0, 1)

@@ -10,7 +10,7 @@ from keras_transformer.decoding.replay.inputs import first_embedding, table_size
 from keras_transformer.decoding.replay.replay import Replay
 from keras_transformer.requests.limits import Limits
 from keras_transformer.requests.rows import Ids, Ledger
-from keras_transformer.requests.strings import Strings
+from keras_transformer.requests.strings import MARK, Strings
 from keras_transformer.status import Status
 
 _SPARE_TOKENS = 4  # Counted for a row beyond its own, since one word's translation can be long.
@@ -29,6 +29,7 @@ class TextReader:
     limits: Limits
     strings: Strings
     ledger: Ledger
+    special_tokens: bool | None = None  # The option. None leaves it to the tokenizer.
 
     def cleaned(
         self, text: Text, keeps_end: bool = False, *, strips: bool
@@ -52,19 +53,32 @@ class TextReader:
         self, text: Text, tokenizer: Any, limit: int, keeps_end: bool = False, *, strips: bool
     ) -> tuple[Ids, Tensor, Tensor]:
         """Each text's ids, up to `limit` + 1; whether it had too many bytes; and what was read."""
-        ledger, strings = self.ledger, self.strings
-        before = ledger.status
+        before = self.ledger.status
         clean, cut = self.cleaned(text, keeps_end, strips=strips)
         kept = slice(-limit - 1, None) if keeps_end else slice(limit + 1)
-        ids = Ids(*strings.encode(tokenizer, strings.strip(clean) if strips else clean, kept))
+        read = self.strings.strip(clean) if strips else clean
+        ids = self.encoded(read, tokenizer, kept, before, self.special_tokens)
+        self.count(text, ids)
+        return ids, cut, clean
 
+    def encoded(
+        self, clean: Tensor, tokenizer: Any, kept: slice, before: Tensor, special_tokens: Any
+    ) -> Ids:
+        """The `kept` ids of texts whose status, until they were cleaned, was `before`."""
+        ledger, strings = self.ledger, self.strings
+        how = {} if tokenizer.special_tokens is None else {"special_tokens": special_tokens}
+        ids = Ids(*strings.encode(tokenizer, clean, kept, **how))
         sound = ledger.status == before  # Bad bytes are the likelier cause of an unknown word.
         if tokenizer.unknown_id is not None:
             ledger.note(sound & ids.holds(tokenizer.unknown_id), Status.UNKNOWN_TEXT)
-        if tokenizer.unknown_bytes:
-            ledger.note(sound & strings.holds(clean, tokenizer.unknown_bytes), Status.UNKNOWN_TEXT)
-        ledger.size += ledger.xp.minimum(strings.sizes(text.strings), ids.lengths + _SPARE_TOKENS)
-        return ids, cut, clean
+        if lacking := tokenizer.unknown_bytes.replace(MARK.encode(), b""):
+            ledger.note(sound & strings.holds(clean, lacking), Status.UNKNOWN_TEXT)
+        return ids
+
+    def count(self, text: Text, ids: Ids) -> None:
+        """Adds a text to what its row has sent."""
+        sizes = self.strings.sizes(text.strings)
+        self.ledger.size += self.ledger.xp.minimum(sizes, ids.lengths + _SPARE_TOKENS)
 
     def ids(self, given: Ids, pad_id: int, table: int | None) -> Ids:
         """A client's ids, without their padding. A row that is out of range is refused."""

@@ -107,7 +107,7 @@ class Pipeline:
 
     def prepare(self, request: Request, options: RequestOptions) -> tuple[Job, Tensor, Ledger]:
         """The rows to search, their sources' lengths if we padded them, and what became of all."""
-        request, reader = self.open(request)
+        request, reader = self.open(request, options=options)
         intake, ledger = self.intake, reader.ledger
 
         # 1. Text becomes ids, within the limits. A prompt is forced, as a prefix is.
@@ -144,6 +144,8 @@ class Pipeline:
         def as_asked(tokens: Tensor) -> Tensor:
             return written(tokens, tokenizer, self.strings, options.stop) if as_text else tokens
 
+        for end in options.end_tokens if as_text else ():
+            tokens = ledger.xp.where(tokens == end, tokenizer.end_id, tokens)
         if as_text and options.stop:
             tokens = with_stops_kept(tokens, truncated, tokenizer)
         return Answer(
@@ -155,7 +157,7 @@ class Pipeline:
 
     def score(self, request: Request, options: RequestOptions, skips_empty: bool = True) -> Scored:
         """The log-probability of each row's target. A decoder-only model's source is `{}`."""
-        request, reader = self.open(request, skips_empty)
+        request, reader = self.open(request, skips_empty, options)
         intake, ledger, ids = self.intake, reader.ledger, self.intake.replay.ids
         source, lengths = intake.source(request.source, reader)
         labels = intake.target(request.target, reader, closing=(ids.end_id,))
@@ -169,13 +171,16 @@ class Pipeline:
         status = ledger.final_status(~is_possible(score))
         return Scored(per_token, ledger.spread(score), ledger.spread(labels.lengths), status)
 
-    def open(self, request: Request, skips_empty: bool = True) -> tuple[Request, TextReader]:
+    def open(
+        self, request: Request, skips_empty: bool = True, options: RequestOptions | None = None
+    ) -> tuple[Request, TextReader]:
         """The rows that are looked at, and their reader."""
         first = next(part for part in tree.flatten(request) if part is not None)
         ledger = Ledger(first, self.limits.request_rows, skips_empty)
         head = tree.map_structure(lambda x: x if x is None else x[: ledger.count], request)
         ledger.crowd = ledger.crowd if head.crowd is None else head.crowd
-        return head, TextReader(self.limits, self.strings, ledger)
+        special_tokens = options.special_tokens if options else None
+        return head, TextReader(self.limits, self.strings, ledger, special_tokens)
 
     def _own_settings(self, request: Request, rows: Arrays, ledger: Ledger) -> Arrays:
         """The settings that a row may choose for itself."""

@@ -185,9 +185,9 @@ class Strings:
         """Whether any of those bytes occurs."""
         return np.array([any(byte in text for byte in wanted) for text in texts], bool)
 
-    def encode(self, tokenizer: BaseTokenizer, texts: Tensor, kept: Any) -> tuple[Tensor, Tensor]:
+    def encode(self, tokenizer: Any, texts: Tensor, kept: Any, **how: Any) -> tuple[Tensor, Tensor]:
         """The `kept` slice of each text's ids, as `[batch, time]`, and their lengths."""
-        rows = [row[kept] for row in tokenizer.encode([text.decode() for text in texts])]
+        rows = [row[kept] for row in tokenizer.encode([text.decode() for text in texts], **how)]
         lengths = np.array([len(row) for row in rows], "int32")
         values = np.zeros((len(rows), lengths.max(initial=0)), "int32")
         values[np.arange(values.shape[1]) < lengths[:, None]] = [x for row in rows for x in row]

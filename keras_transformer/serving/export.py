@@ -50,7 +50,8 @@ def export(
         multi_label: Whether a text may have several labels. By default it may if the model ends
             in several sigmoid units, or gives logits and is compiled with a binary loss.
         signatures: Those to write beside `serving_default`. By default all: `n_best`,
-            `with_options`, `sample`, `score` and `tokens`. Fewer export and load sooner.
+            `with_options`, `sample`, `score`, `tokens` and, for a chat model, `chat`. Fewer export
+            and load sooner.
         sampling: The `temperature`, `top_k` and `top_p` of `sample`. By default those of
             `options`, or else `top_k=10`.
         about: Facts for the model card, such as the data's credit and licence, and a score. Each

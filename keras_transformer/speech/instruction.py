@@ -1,17 +1,40 @@
 """The tokens with which Whisper's decoder is told what to do, and its choice of a language."""
 
 import dataclasses
+import functools
 
 from keras_transformer.errors import InputError
 from keras_transformer.requests.options import RequestOptions
 
 DETECT = "auto"  # As a `language`, it undoes the model's own.
+# The names that Whisper and transformers know, and that Unicode's own list spells otherwise.
+_OTHER_NAMES = {
+    **{"bengali": "bn", "castilian": "es", "flemish": "nl", "haitian": "ht", "javanese": "jw"},
+    **{"letzeburgesch": "lb", "mandarin": "zh", "maori": "mi", "moldavian": "ro", "moldovan": "ro"},
+    **{"myanmar": "my", "nynorsk": "nn", "panjabi": "pa", "pushto": "ps", "sinhalese": "si"},
+    "valencian": "ca",
+}
+
+
+@functools.cache
+def _language_code(language: str) -> str:
+    """From "hi", "<|hi|>" or "Hindi"."""
+    from babel import Locale
+
+    name = language.lower().strip("<|>")
+    codes = {name.lower(): code for code, name in Locale("en").languages.items()}
+    return (codes | _OTHER_NAMES).get(name, name)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SpeechOptions(RequestOptions):
     language: str | None = None
     task: str | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if isinstance(self.language, str):
+            object.__setattr__(self, "language", _language_code(self.language))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -29,6 +29,8 @@ class BaseTokenizer(keras.Layer):
         sequence_length: The width to which the model's training text was cut and padded, if any.
         keeps_spaces: Whether spaces and line breaks are tokens, so a prompt is read with them all.
         adds_start: Whether a language model reads the start token before a prompt.
+        special_tokens: Whether one that is typed in a text, such as `</s>`, becomes its id, unless
+            `encode` is told otherwise. None for a tokenizer that offers no such choice.
     """
 
     vocab_size: int
@@ -40,6 +42,7 @@ class BaseTokenizer(keras.Layer):
     sequence_length: int | None = None
     keeps_spaces: bool = False
     adds_start: bool = True
+    special_tokens: bool | None = None
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -82,13 +85,7 @@ class BaseTokenizer(keras.Layer):
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         """Each text's ids, with no special ones added."""
-        return self._encode_by_graph(texts)
-
-    def _encode_by_graph(self, texts: Sequence[str], **how: Any) -> list[list[int]]:
-        """Python runs the export's own graph, so the two cannot come to differ."""
-        from keras_transformer.tokenizers.tf import calling
-
-        return calling.encode_list(self, text_list(texts), **how)
+        raise NotImplementedError
 
     def sampling(self, dropout: float, rng: random.Random) -> "BaseTokenizer":
         """A twin for training, whose `encode` cuts words in one of several ways, drawn by `rng`."""
@@ -135,6 +132,19 @@ class BaseTokenizer(keras.Layer):
         """Keras builds a model from configs alone, and supplies the vocabulary afterwards."""
         names = ("vocab_size", "pad_id", "start_id", "end_id", "source_start", "target_start")
         return {name: getattr(self, name) for name in names}
+
+
+class GraphTokenizer(BaseTokenizer):
+    """One whose `encode` runs the export's own graph, so that the two cannot come to differ."""
+
+    def encode(
+        self, texts: Sequence[str], special_tokens: bool | str | None = None
+    ) -> list[list[int]]:
+        """Each text's ids. `special_tokens` replaces the tokenizer's own setting, if it has one."""
+        from keras_transformer.tokenizers.tf import calling
+
+        how = {} if self.special_tokens is None else {"special_tokens": special_tokens}
+        return calling.encode_list(self, text_list(texts), **how)
 
 
 class Vocabulary:

@@ -9,7 +9,7 @@ import keras
 
 from keras_transformer.errors import InputError, cause
 from keras_transformer.layers.base import register
-from keras_transformer.tokenizers.base import BaseTokenizer
+from keras_transformer.tokenizers.base import GraphTokenizer
 from keras_transformer.tokenizers.tokenizer_json import as_piece, spelling
 
 _PACKAGE = "keras_hub"  # It holds the code, and `keras_nlp` is its alias.
@@ -33,7 +33,7 @@ def import_keras_nlp() -> Any:
 
 
 @register
-class KerasNLPTokenizer(BaseTokenizer):
+class KerasNLPTokenizer(GraphTokenizer):
     """A keras-nlp tokenizer with the special ids that a model needs.
 
     A model wraps a bare keras-nlp tokenizer by itself. Use this class to choose the ids.
@@ -45,6 +45,7 @@ class KerasNLPTokenizer(BaseTokenizer):
             `<pad>` or `[PAD]`; `<s>`, `[CLS]` or `[START]`; and `</s>`, `[SEP]` or `[END]`.
         source_start: Ids that open every source, such as a task's prefix.
         target_start: Ids that open every target, after the start token.
+        special_tokens: False keeps one that is typed in a text as text. True is keras-nlp's way.
         vocab_size: For loading, when Keras supplies the vocabulary only afterwards.
     """
 
@@ -57,6 +58,7 @@ class KerasNLPTokenizer(BaseTokenizer):
         source_start: Sequence[int] = (),
         target_start: Sequence[int] = (),
         *,
+        special_tokens: bool = True,
         vocab_size: int | None = None,
         **kwargs: Any,
     ) -> None:
@@ -69,6 +71,7 @@ class KerasNLPTokenizer(BaseTokenizer):
         self.start_id = self._special("start", start_id)
         self.end_id = self._special("end", end_id)
         self._open_with(source_start, target_start)
+        self.special_tokens: bool = special_tokens
         self._graph: Any = None
 
     def _special(self, role: str, given: int | None) -> int:
@@ -90,7 +93,9 @@ class KerasNLPTokenizer(BaseTokenizer):
             _vocabulary_size(self.tokenizer)
             starts = {self.start_id, _own_id(self.tokenizer, "start")}
             silent = sorted(token for token in starts if token is not None)
-            self._graph = KerasNLPGraph(self.tokenizer, self.target_start, silent)
+            self._graph = KerasNLPGraph(
+                self.tokenizer, self.target_start, silent, self.special_tokens
+            )
         return self._graph
 
     def pieces(self, ids: Sequence[int]) -> list[str]:
@@ -108,6 +113,7 @@ class KerasNLPTokenizer(BaseTokenizer):
     def get_config(self) -> dict[str, Any]:
         # The tokenizer goes in as an object, so that Keras notices if two wrappers share it.
         config = {"tokenizer": self.tokenizer, **self._id_config()}
+        config["special_tokens"] = self.special_tokens
         if self._family == "WordPieceTokenizer":  # keras-nlp leaves this out of its own config.
             config["split_on_cjk"] = self.tokenizer.split_on_cjk
         return {**super().get_config(), **config}

@@ -10,7 +10,7 @@ from keras_transformer.errors import InputError, cause
 # The vocabulary writes a visible Latin-1 byte as itself, and the others from U+0100 on.
 _VISIBLE = [byte for byte in range(256) if chr(byte).isprintable() and chr(byte) != " "]
 _BYTE_OF = dict(enumerate(sorted(set(range(256)) - set(_VISIBLE)), 0x100))
-NEVER_IN_UTF8 = (*range(0xFF, 0xF4, -1), 0xC1, 0xC0)
+_NEVER_IN_UTF8 = (*range(0xFF, 0xF4, -1), 0xC1, 0xC0)
 
 
 class Split(NamedTuple):
@@ -79,6 +79,14 @@ class BytePairs:
                 "Download or save it again."
             ) from None
 
+    def spare_id(self, *taken: int) -> int:
+        """Search never writes the pad id and the loss skips it, so it should be of no other use."""
+        unused = [self.byte_ids[byte] for byte in _NEVER_IN_UTF8]
+        for token in (*unused, *sorted(self.special, reverse=True)):
+            if token not in (-1, *taken):
+                return token
+        raise InputError("The vocabulary has no id to spare for padding: name one as the pad id.")
+
     def _read(self, saved: dict[str, Any]) -> None:
         model, added = saved["model"], saved.get("added_tokens") or []
         _require(model, type="BPE", byte_fallback=False, dropout=None)
@@ -93,18 +101,17 @@ class BytePairs:
 
         ids: dict[str, int] = model["vocab"]
         words = {spelling(entry): token for entry, token in ids.items() if entry}
-        added_words = {word.encode(): token for word, token in self.added.items()}
-        self.whole_words = (words if model.get("ignore_merges") else {}) | added_words
+        self.whole_words = words if model.get("ignore_merges") else {}
         self.byte_ids = [words.get(bytes([byte]), -1) for byte in range(256)]
         lacking = (byte for byte, token in enumerate(self.byte_ids) if token < 0)
-        self.unknown_bytes = bytes(byte for byte in lacking if byte not in NEVER_IN_UTF8)
+        self.unknown_bytes = bytes(byte for byte in lacking if byte not in _NEVER_IN_UTF8)
         if self.unknown_bytes:
             _require(model, unk_token=None)
         pairs = (pair.split(" ") if isinstance(pair, str) else pair for pair in model["merges"])
         self.merges = [(ids[left], ids[right], ids[left + right]) for left, right in pairs]
 
         by_id = {token: spelling(entry) for entry, token in ids.items()}
-        by_id |= {token: word for word, token in added_words.items()}
+        by_id |= {token: word.encode() for word, token in self.added.items()}
         if by_id.keys() != set(range(len(by_id))):
             raise InputError("tokenizer.json must number its entries from 0, with no gaps.")
         self.spellings = [by_id[token] for token in range(len(by_id))]

@@ -9,13 +9,13 @@ import keras
 
 from keras_transformer.errors import DataWarning, InputError
 from keras_transformer.layers.base import register
-from keras_transformer.tokenizers.base import BaseTokenizer, Vocabulary, loaded, text_list
+from keras_transformer.tokenizers.base import GraphTokenizer, Vocabulary, loaded, text_list
 
 _PAD, _UNKNOWN = 0, 1  # In every such layer.
 
 
 @register
-class VectorizerTokenizer(BaseTokenizer):
+class VectorizerTokenizer(GraphTokenizer):
     """A copy of a `keras.layers.TextVectorization` that gives the same ids, and also decodes.
 
     A model wraps a bare layer by itself. To do it yourself, use `from_layer`.

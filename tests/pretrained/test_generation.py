@@ -10,6 +10,7 @@ DEFAULTS = kt.DecodingOptions(
     length_penalty=1.0,
     length_formula="plain",
     stop_rule="when_behind",
+    repetition_formula="transformers",
     max_source_length=checkpoints.POSITIONS,
 )
 
@@ -31,6 +32,7 @@ def generation(folder, settings=None, **config):
         ({"max_length": 9, "max_new_tokens": 5}, {"max_length": 5}),
         ({"max_length": 999}, {"max_length": checkpoints.POSITIONS}),
         ({"bad_words_ids": [[9], [2]], "suppress_tokens": [5]}, {"banned_tokens": (5, 9)}),
+        ({"eos_token_id": [2, 9], "bad_words_ids": [[9]]}, {"end_tokens": (9,)}),
         ({"early_stopping": True}, {"stop_rule": "when_full"}),
         ({"early_stopping": "never"}, {"stop_rule": "proven"}),
         ({"do_sample": True, "top_p": 0.9}, {"temperature": 1.0, "top_k": 50, "top_p": 0.9}),
@@ -52,7 +54,7 @@ def test_the_config_holds_the_settings_only_until_they_have_their_own_file(tmp_p
     ("name", "value"),
     [
         ("bad_words_ids", [[4, 5]]),
-        ("eos_token_id", [2, 3]),
+        ("eos_token_id", [2, "3"]),
         ("forced_eos_token_id", 5),
         ("encoder_no_repeat_ngram_size", 3),
         ("typical_p", 0.5),

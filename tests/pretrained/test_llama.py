@@ -25,6 +25,7 @@ CONFIG = {
 }
 # With each special token at the start and inside, and with blanks at both ends.
 PROMPTS = [byte_pairs.TEXTS[3], "  The dog's \n", "a", "<|endoftext|>x<unused>y<|im_end|>", "1 2"]
+TYPED = {"max_length": 3, "special_tokens": True}
 
 
 def random_tensors():
@@ -44,6 +45,19 @@ def write(folder, kind="smol", tensors=None, **changes):
     (folder / "tokenizer.json").write_bytes(byte_pairs.definition(kind))
     save_file(tensors or random_tensors(), folder / "model.safetensors")
     return folder
+
+
+def as_text(kind, text):
+    oracle = byte_pairs.oracle(kind)
+    oracle.encode_special_tokens = True
+    return oracle.encode(text, add_special_tokens=False).ids
+
+
+def read(model, text, **options):
+    """The ids of a prompt, less any start token that the search puts before it."""
+    translator = model.translator
+    ((ids, _),) = translator.source_ids([text], translator.options(options))
+    return ids
 
 
 @pytest.fixture(scope="module")
@@ -66,9 +80,41 @@ def test_a_prompt_is_read_with_no_start_token_and_with_all_of_its_own(model):
             rows, ends + step - 1
         ].argmax(1)
     expected = [row[end : end + 3].tolist() for row, end in zip(ids, ends, strict=True)]
-    assert model.translate(PROMPTS, max_length=3) == oracle.decode_batch(expected)
+    assert model.translate(PROMPTS, **TYPED) == oracle.decode_batch(expected)
     assert model.generate(prompts[:3], max_length=3).tokens[:, 0].tolist() == expected[:3]
-    assert "".join(model.stream(PROMPTS[0], max_length=3)) == oracle.decode(expected[0])
+    assert "".join(model.stream(PROMPTS[0], **TYPED)) == oracle.decode(expected[0])
+
+
+def test_a_typed_special_token_is_text_unless_the_caller_says_otherwise(model):
+    for prompt in PROMPTS:
+        assert read(model, prompt) == as_text("smol", prompt)
+        typed = byte_pairs.oracle("smol").encode(prompt).ids
+        assert read(model, prompt, special_tokens=True) == typed
+    assert model.tokenizer.encode(PROMPTS) == [as_text("smol", prompt) for prompt in PROMPTS]
+
+
+def test_the_command_takes_special_tokens_too(tmp_path, capsys):
+    (tmp_path / "in.txt").write_text(prompt := PROMPTS[3])
+    file, flag = str(tmp_path / "m.keras"), ["--special-tokens"]
+    assert main(["import", str(write(tmp_path)), "--out", file, *flag]) == 0
+    model = kt.load_model(file)
+    assert read(model, prompt) == byte_pairs.oracle("smol").encode(prompt).ids
+    capsys.readouterr()
+    command = ["translate", file, "--input", str(tmp_path / "in.txt"), "--max-length=3", "--jsonl"]
+    assert main([*command, "--no-special-tokens"]) == 0
+    ((expected,),) = model.translate_n_best([prompt], max_length=3, special_tokens=False)
+    assert json.loads(capsys.readouterr().out)["score"] == pytest.approx(expected.score, abs=1e-3)
+
+
+def test_a_prompt_that_opens_with_the_start_token_gets_only_one(tmp_path):
+    model = kt.import_pretrained(write(tmp_path, "llama3"))
+    assert read(model, "<|im_start|>a dog", special_tokens=True) == as_text("llama3", "a dog")
+
+
+def test_a_training_text_can_spell_out_turns(model, tmp_path):
+    (tmp_path / "chat.txt").write_text("a<|im_start|>b")
+    _, labels = next(iter(kt.make_dataset(kt.read_text(tmp_path / "chat.txt"), model.tokenizer)))
+    assert model.tokenizer.id_of("<|im_start|>") in support.numpy(labels)
 
 
 def test_generate_keeps_a_start_token_that_opens_a_prompt(model):
@@ -83,7 +129,7 @@ def test_score_takes_the_first_token_as_given(model):
     texts = [*PROMPTS[:3], ""]
     per_token, _ = model.score(None, texts)
     for found, text in zip(per_token, texts, strict=True):
-        ids = np.array([[*byte_pairs.oracle("smol").encode(text).ids, model.end_id]])
+        ids = np.array([[*as_text("smol", text), model.end_id]])
         logits = support.numpy(model({"target": ids}))
         losses = reference.cross_entropy(ids[:, 1:], logits[:, :-1])[0]
         support.assert_close(found, np.pad(-losses, (1, len(found) - ids.size)))
@@ -103,12 +149,10 @@ def test_the_special_ids_and_defaults(model, tmp_path):
     folder = write(tmp_path, "llama3", pad_token_id=0)
     settings = {"eos_token_id": [0, 2], "max_length": 99, "max_new_tokens": 7}
     write_json(folder / "generation_config.json", settings)
-    with pytest.raises(kt.InputError, match=r"eos_token_id=\[0, 2\]"):
-        kt.import_pretrained(folder)
     write_json(folder / "tokenizer_config.json", {"eos_token": "<|im_end|>"})
-    with pytest.warns(UserWarning, match=r"only <\|im_end\|> ends"):
-        other = kt.import_pretrained(folder)
-    assert (other.pad_id, other.end_id, other.decoding.max_length) == (0, 2, 7)
+    other = kt.import_pretrained(folder)
+    assert (other.end_id, other.decoding.end_tokens, other.decoding.max_length) == (2, (0,), 7)
+    assert other.pad_id not in (0, 1, 2)
     assert other.tokenizer.adds_start
 
 
@@ -168,17 +212,18 @@ def test_its_export_answers_as_the_model_does(model, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("kind", "changes"),
+    ("kind", "beams", "changes"),
     [
-        ("smol", {}),
+        ("smol", 1, {}),
         (
             "llama3",
+            3,
             {"tie_word_embeddings": False, "head_dim": 8, "hidden_act": "gelu_pytorch_tanh"}
             | {"attention_bias": True, "mlp_bias": True, "rope_theta": 500.0},
         ),
     ],
 )
-def test_it_agrees_with_transformers(tmp_path, kind, changes):
+def test_it_agrees_with_transformers(tmp_path, kind, beams, changes):
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
     theirs = transformers.LlamaForCausalLM(transformers.LlamaConfig(**CONFIG | changes)).eval()
     torch.manual_seed(0)
@@ -192,10 +237,23 @@ def test_it_agrees_with_transformers(tmp_path, kind, changes):
     expected = theirs(torch.tensor(ids)).logits.detach().numpy()
     support.assert_close(model({"target": ids}), expected)
 
-    def continuation(prompt):
+    def continuation(prompt, **options):
         ids = torch.tensor([oracle.encode(prompt).ids])
-        options = {"attention_mask": torch.ones_like(ids), "suppress_tokens": [model.pad_id]}
-        found = theirs.generate(ids, max_new_tokens=8, **options)
-        return oracle.decode(found[0, ids.shape[1] :].tolist())
+        options |= {"attention_mask": torch.ones_like(ids), "suppress_tokens": [model.pad_id]}
+        return theirs.generate(ids, max_new_tokens=8, **options)[0, ids.shape[1] :].tolist()
 
-    assert model.translate(PROMPTS, max_length=8) == list(map(continuation, PROMPTS))
+    greedy = list(map(continuation, PROMPTS))
+    typed = TYPED | {"max_length": 8}
+    assert model.translate(PROMPTS, **typed) == oracle.decode_batch(greedy)
+
+    # Prompts of the model's favourite tokens, so that the penalty matters from the first step.
+    prompts = [prompt + oracle.decode(ids) for prompt, ids in zip(PROMPTS, greedy, strict=True)]
+    prompts = [x for x in prompts + PROMPTS if model.pad_id not in oracle.encode(x).ids]
+    ends = [2, greedy[0][3], greedy[2][1]]
+    settings = {"repetition_penalty": 1.3, "eos_token_id": ends, "num_beams": beams}
+    write_json(tmp_path / "generation_config.json", settings)
+    model = kt.import_pretrained(tmp_path)
+    found = model.generate([oracle.encode(x).ids for x in prompts], max_length=8).tokens
+    expected = [continuation(prompt, **settings) for prompt in prompts]
+    assert [row[row != model.pad_id].tolist() for row in found[:, 0]] == expected
+    assert any(row[-1] in ends[1:] for row in expected)

@@ -18,7 +18,7 @@ def test_it_agrees_with_transformers():
     tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(NAME)
     theirs = transformers.AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32)
     model = kt.import_pretrained(NAME)
-    assert model.tokenizer.encode(PROMPTS) == tokenizer(PROMPTS).input_ids
+    assert model.tokenizer.encode(PROMPTS, special_tokens=True) == tokenizer(PROMPTS).input_ids
 
     ids = tokenizer("".join(PROMPTS), return_tensors="pt").input_ids
     logits = support.numpy(model({"target": ids.int().numpy()}))
@@ -31,4 +31,9 @@ def test_it_agrees_with_transformers():
         )
         return tokenizer.decode(found[0, given.input_ids.shape[1] :], skip_special_tokens=True)
 
-    assert model.translate(PROMPTS, max_length=9) == list(map(continuation, PROMPTS))
+    found = model.translate(PROMPTS, max_length=9, special_tokens=True)
+    assert found == list(map(continuation, PROMPTS))
+
+    question = [{"role": "user", "content": "What is the capital of France?"}]
+    prompt = tokenizer.apply_chat_template(question, tokenize=False, add_generation_prompt=True)
+    assert model.chat(question, max_length=9) == continuation(prompt)

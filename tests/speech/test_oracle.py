@@ -71,3 +71,10 @@ def test_the_example_writes_what_transformers_writes(tmp_path, monkeypatch):
     )
     assert example["texts"] == [text.strip() for text in expected]
     assert "waiting for you" in example["texts"][0]
+
+
+def test_every_language_name_that_transformers_takes():
+    codes = pytest.importorskip("transformers.models.whisper.tokenization_whisper").TO_LANGUAGE_CODE
+    for name, code in codes.items():
+        for given in (name.title(), code, f"<|{code}|>"):
+            assert kt.DecodingOptions(language=given).language == code

@@ -107,6 +107,13 @@ def test_a_checkpoint_s_own_choices_are_the_defaults(generation, language, task,
     assert model.decoding.max_length == checkpoint.POSITIONS - (4 if task else 2)
 
 
+def test_forced_ids_may_stand_in_the_config_alone(tmp_path):
+    forced = {"forced_decoder_ids": [[1, DE], [2, TRANSLATE]]}
+    checkpoint.write(tmp_path, generation={"forced_decoder_ids": None}, **forced)
+    options = kt.import_pretrained(tmp_path).decoding
+    assert (options.language, options.task) == ("de", "translate")
+
+
 def test_mistakes_are_named(model, folder, translator):
     for words, mistake in {
         "one of auto, de, en, fr": lambda: kt.import_pretrained(folder, language="xx"),

@@ -33,6 +33,9 @@ def test_ids_and_text_are_those_of_the_tokenizers_library(kind):
     texts = [*TEXTS, "", "a" * 700, "Zwölf" * 99, *random_texts(3000)]
     expected = [found.ids for found in theirs.encode_batch(texts, add_special_tokens=False)]
     assert tokenizer.encode(texts) == expected
+    theirs.encode_special_tokens = True
+    expected = [found.ids for found in theirs.encode_batch(texts, add_special_tokens=False)]
+    assert tokenizer.encode(texts, special_tokens=False) == expected
     assert tokenizer.encode([]) == [] and tokenizer.encode([""]) == [[]]
 
     rng = random.Random(1)

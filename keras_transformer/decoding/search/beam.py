@@ -31,6 +31,7 @@ from keras_transformer.decoding.search.task import (
 def beam_search(step: Step, cache: Any, task: Task) -> Search:
     """Looks for the `n_best` highest-scoring outputs. `loop.py` repeats `advance` until done."""
     beam, proven = task.options.width, task.options.stop_rule == "proven"
+    count = (1 + len(task.end_ids)) * beam
 
     def advance(state: State, task: Task) -> State:
         index = state.position
@@ -38,17 +39,17 @@ def beam_search(step: Step, cache: Any, task: Task) -> Search:
         # 1. Ask the model about every live hypothesis.
         logits, cache = step(state.last, index, state.cache)  # [batch * beam, vocab]
 
-        # 2. Take each sentence's best continuations, each [batch, 2 * beam]. Twice the beam,
+        # 2. Take each sentence's best continuations, each [batch, count]. More than the beam,
         #    since every hypothesis may end here, and a full beam must still go on.
-        log_probs, parents, last = best_continuations(logits, state, task, 2 * beam)
+        log_probs, parents, last = best_continuations(logits, state, task, count)
         history = kernels.take(state.tokens, parents)
-        tokens = loops.append(history, last[:, :, None], index, axis=2)  # [batch, 2 * beam, time]
+        tokens = loops.append(history, last[:, :, None], index, axis=2)  # [batch, count, time]
 
         # 3. Those that end, or reach the length cap, compete with the finished ones. The rules
         #    that count endings leave out the unlikely half, which would fill the places too soon.
         matched = task.matched(state, last, parents)  # How far into a stop string each is.
         stops, lengths, scores, truncated = task.endings(last, matched, log_probs, index)
-        counts = stops if proven else stops & (ops.arange(2 * beam, dtype="int32") < beam)
+        counts = stops if proven else stops & (ops.arange(count, dtype="int32") < beam)
         new = Finished(tokens, lengths, ops.where(counts, scores, IMPOSSIBLE), truncated)
         finished = _best_of(state.finished, new, index)
 

@@ -39,7 +39,10 @@ def allowed_log_probs(logits: Tensor, state: State, task: Task) -> Tensor:
     vocab = logits.shape[-1]
     by_sentence = (-1, state.log_probs.shape[1], vocab)
     allowed = model = ops.log_softmax(logits)
-    for rule in history_rules(task):
+    rules = history_rules(task)
+    if _repetition_penalty in rules and _penalizes_logits(task):
+        allowed, rules = ops.log_softmax(_repetition_penalty(logits, state, task)), rules[1:]
+    for rule in rules:
         allowed = rule(allowed, state, task)
     always, early = map(ops.convert_to_tensor, ban_tables(task, vocab))
     bans = always + early * too_short(state.position, task)
@@ -53,7 +56,7 @@ def ban_tables(task: Task, vocab: int) -> np.ndarray:
     """`[2, vocab]` of zero or impossible: what is always banned, and what is while `too_short`."""
     tables = np.zeros((2, vocab), "float32")
     tables[0, [task.pad_id, *task.options.banned_tokens]] = IMPOSSIBLE
-    tables[1, [task.end_id, *task.options.blank_ids]] = IMPOSSIBLE
+    tables[1, [*task.end_ids, *task.options.blank_ids]] = IMPOSSIBLE
     return tables
 
 
@@ -62,9 +65,17 @@ def too_short(index: Tensor, task: Task) -> Tensor:
     return ops.cast(task.length_at(index) <= task.min_length[:, None], "float32")
 
 
-def _repetition_penalty(log_probs: Tensor, state: State, task: Task) -> Tensor:
+def _penalizes_logits(task: Task) -> bool:
+    """As transformers does, except in a beam search."""
+    options = task.options
+    return options.repetition_formula == "transformers" and (options.samples or options.width == 1)
+
+
+def _repetition_penalty(scores: Tensor, state: State, task: Task) -> Tensor:
+    """For log-probabilities, or for logits, which can be positive."""
     penalty = ops.repeat(task.repetition_penalty, state.log_probs.shape[1])[:, None]
-    return ops.where(_repeats(state, task, 1, log_probs.shape[-1]), log_probs * penalty, log_probs)
+    lowered = ops.where(scores > 0, scores / penalty, scores * penalty)
+    return ops.where(_repeats(state, task, 1, scores.shape[-1]), lowered, scores)
 
 
 def _no_repeated_ngram(log_probs: Tensor, state: State, task: Task) -> Tensor:
@@ -73,11 +84,12 @@ def _no_repeated_ngram(log_probs: Tensor, state: State, task: Task) -> Tensor:
 
 
 def _history(state: State, task: Task) -> tuple[Tensor, Tensor]:
-    """`state.tokens` and `state.position`, with a prompt's token that stood in for the start."""
-    if task.start is None:
+    """`state.tokens` and `state.position`, with the token at position 0 where that counts."""
+    if task.start is None and task.options.repetition_formula != "transformers":
         return state.tokens, state.position
-    gap = ops.zeros_like(task.start) if task.gap is None else task.gap
-    start, gap = (ops.repeat(x, state.log_probs.shape[1])[:, None] for x in (task.start, gap))
+    first = task.first_inputs
+    gap = ops.zeros_like(first) if task.gap is None else task.gap
+    start, gap = (ops.repeat(x, state.log_probs.shape[1])[:, None] for x in (first, gap))
     history = _shifted(state.tokens, 1)
     columns = ops.arange(ops.shape(history)[1], dtype="int32")[None]
     return ops.where(ops.equal(columns, gap), as_index(start), history), state.position + 1

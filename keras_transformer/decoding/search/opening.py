@@ -73,7 +73,7 @@ def _readable(task: Task) -> tuple[Tensor, Tensor]:
     """
     columns = ops.arange(ops.shape(task.forced)[1], dtype="int32")[None]
     lengths = columns + 1 - task.prompt_length[:, None]
-    ends = ops.equal(task.forced, task.end_id) | (lengths >= task.stop_length[:, None])
+    ends = task.is_end(task.forced) | (lengths >= task.stop_length[:, None])
     first_end = ops.min(ops.where(ends & (lengths > 0), columns, 2**30), axis=1)
     counts = ops.minimum(task.read_length, first_end)
     stops, matched = task.stops, ops.zeros_like(counts, INDEX)

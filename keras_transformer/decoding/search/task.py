@@ -1,6 +1,7 @@
 """What a search is asked, what it holds as it runs, and what it answers."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -63,7 +64,9 @@ class SearchOptions:
     length_formula: str = "gnmt"
     stop_rule: str = "proven"
     no_repeat_ngram_size: int | None = None
+    repetition_formula: str = "log_probs"
     banned_tokens: tuple[int, ...] = ()
+    end_tokens: tuple[int, ...] = ()  # Beside `Task.end_id`.
     blank_ids: tuple[int, ...] = ()  # Banned for as long as the end token is.
     stops: StopFinder | None = None
 
@@ -112,6 +115,13 @@ class Task:
         usual = ops.full((self.batch_size,), self.start_id, "int32")
         return usual if self.start is None else self.start
 
+    @property
+    def end_ids(self) -> list[int]:
+        return sorted({self.end_id, *self.options.end_tokens})
+
+    def is_end(self, tokens: Tensor) -> Tensor:
+        return functools.reduce(ops.logical_or, (ops.equal(tokens, end) for end in self.end_ids))
+
     def length_at(self, index: Tensor) -> Tensor:
         """`[batch, 1]`: each output's length with position `index` filled; below 1 in a prompt."""
         given = self.prompt_length
@@ -138,7 +148,7 @@ class Task:
         of them the lengths, scores and `truncated` that a `Finished` holds.
         """
         lengths = ops.zeros_like(last) + as_index(self.length_at(index))
-        ends = ops.logical_and(ops.equal(last, self.end_id), lengths > 0)
+        ends = ops.logical_and(self.is_end(last), lengths > 0)
         if self.stops is not None:
             ends = ops.logical_or(ends, self.stops.found(matched))
         stops = ops.logical_or(ends, lengths >= as_index(self.stop_length[:, None]))

@@ -83,6 +83,7 @@ def _register(spec: Any, model: Seq2Seq, source: list[str], target: list[str]) -
 def _options(model: Seq2Seq, tokens: list[str]) -> dict[str, Any]:
     """The model's search settings that `translate_batch` has too, under its names."""
     options = model.translator.options({})
+    ends = [tokens[token] for token in (model.end_id, *options.end_tokens)]
     return {
         "beam_size": options.beam_size,
         "length_penalty": options.length_penalty,
@@ -92,6 +93,7 @@ def _options(model: Seq2Seq, tokens: list[str]) -> dict[str, Any]:
         "max_decoding_length": model.translator.server_limits(options, WORK_BUDGET).output_tokens,
         "no_repeat_ngram_size": options.no_repeat_ngram_size or 0,
         "repetition_penalty": options.repetition_penalty,
+        **({"end_token": ends} if options.end_tokens else {}),
         "suppress_sequences": [[tokens[x]] for x in sorted({model.pad_id, *options.banned_tokens})],
     }
 

@@ -73,8 +73,10 @@ class GraphStrings(Strings):
         found = tf.reduce_any(letters.values[:, None] == [bytes([x]) for x in wanted], axis=1)
         return tf.reduce_any(letters.with_values(found), axis=1)
 
-    def encode(self, tokenizer: BaseTokenizer, texts: tf.Tensor, kept: Any) -> tuple[Any, Any]:
-        ids = self.graphs[id(tokenizer)].encode(texts)[:, kept]
+    def encode(
+        self, tokenizer: BaseTokenizer, texts: tf.Tensor, kept: Any, **how: Any
+    ) -> tuple[Any, Any]:
+        ids = self.graphs[id(tokenizer)].encode(texts, **how)[:, kept]
         return ids.to_tensor(), tf.cast(ids.row_lengths(), tf.int32)
 
     def decode(self, tokenizer: BaseTokenizer, tokens: tf.Tensor) -> tf.Tensor:

@@ -102,6 +102,12 @@ def _fixed_options(model: Seq2Seq, changes: dict[str, Any]) -> tuple[DecodingOpt
         raise InputError(
             f"A LiteRT export is searched for one best output. Unset {', '.join(_NOT_CARRIED)}."
         )
+    scales_logits = options.repetition_formula == "transformers" and options.beam_size == 1
+    if scales_logits and options.repetition_penalty != 1:
+        raise InputError(
+            "A LiteRT client sees no logits, which this greedy `repetition_penalty` scales. Use a "
+            'beam, or `repetition_formula="log_probs"`.'
+        )
     source = model.replay.source.inputs["source"].shape[1] or model.translator.source_limit(options)
     options = options.replace(max_source_length=source)
     for name, most in _MOST.items():

@@ -1,53 +1,61 @@
 """Byte-level BPE as core TensorFlow ops that keep no state."""
 
 import re
+from collections.abc import Collection
 from functools import partial
 from typing import Any
 
 import tensorflow as tf
 
-from keras_transformer.tokenizers.tf.calling import IDS, TEXTS, keep
+from keras_transformer.tokenizers.tf.calling import TracedGraph, keep
 from keras_transformer.tokenizers.tf.merging import Merges, merged
 from keras_transformer.tokenizers.tokenizer_json import BytePairs
 
 LONGEST_WORD = 1024  # In bytes. A longer one is merged in parts.
 
 _CUT = b"\xff"  # No UTF-8 holds this byte, and no pattern matches across it.
+_ADDED = b"\xfe"  # Nor this, which sets an added token apart from a word that is spelled alike.
 _NO_RANK = 2**31 - 1
 
 
-class BytePairGraph(tf.Module):
-    def __init__(self, pairs: BytePairs, keeps_spaces: bool) -> None:
-        super().__init__()
-        self._pairs, self._keeps_spaces = pairs, keeps_spaces
+class BytePairGraph(TracedGraph):
+    """`special_tokens` says which of the `controls` become their ids: all, none, or, if it is
+    "marked", those that follow a NUL. Other added tokens always do.
+    """
+
+    def __init__(
+        self, pairs: BytePairs, keeps_spaces: bool, controls: Collection[str], special_tokens: bool
+    ) -> None:
+        self._pairs, self._keeps_spaces, self._controls = pairs, keeps_spaces, frozenset(controls)
         keys = [self._key(left, right) for left, right, _ in pairs.merges]
         self._ranks = _table({key: rank for rank, key in enumerate(keys)}, -1, _NO_RANK)
         self._joined = _table(
             {key: x[2] for key, x in zip(keys, pairs.merges, strict=True)}, -1, -1
         )
-        self._whole = _table(pairs.whole_words, _CUT, -1)
-        # Traced once, so that an export's signatures share the ops and their constants.
-        self._encode = tf.function(self._ids, autograph=False).get_concrete_function(TEXTS)
-        self._decode = tf.function(self._texts, autograph=False).get_concrete_function(IDS)
+        added = {_ADDED + word.encode(): token for word, token in pairs.added.items()}
+        self._whole = _table(pairs.whole_words | added, _CUT, -1)
+        super().__init__(self._ids, self._texts, special_tokens)
 
-    def encode(self, texts: tf.Tensor) -> tf.RaggedTensor:
-        return self._encode(texts)
-
-    def decode(self, ids: tf.RaggedTensor) -> tf.Tensor:
-        return self._decode(ids)
-
-    def _ids(self, texts: tf.Tensor) -> tf.RaggedTensor:
+    def _ids(self, texts: tf.Tensor, special_tokens: bool | str) -> tf.RaggedTensor:
         texts = tf.strings.unicode_transcode(texts, "UTF-8", "UTF-8")
         if not self._keeps_spaces:
             texts = tf.where(texts == "", texts, " " + texts)
-        words = self._words(texts)
+        words = self._words(texts, self._added_pattern(special_tokens))
         distinct, kinds = tf.unique(words.values)
         return _flattened(words, tf.gather(self._word_ids(distinct), kinds))
 
-    def _words(self, texts: tf.Tensor) -> tf.RaggedTensor:
+    def _added_pattern(self, special_tokens: bool | str) -> str:
+        mark, patterns = r"\x00" if special_tokens == "marked" else "", []
+        for word in sorted(self._pairs.added, key=len, reverse=True):
+            literal = re.sub(r"([!-/:-@\[-`{-~])", r"\\\1", word)
+            if word not in self._controls:
+                patterns.append(literal)
+            elif special_tokens:
+                patterns.append(mark + literal)
+        return "|".join(patterns)
+
+    def _words(self, texts: tf.Tensor, added: str) -> tf.RaggedTensor:
         """Added tokens are cut out first, and then the text between them is split."""
-        longest_first = sorted(self._pairs.added, key=len, reverse=True)
-        added = "|".join(re.sub(r"([!-/:-@\[-`{-~])", r"\\\1", word) for word in longest_first)
         parts = tf.strings.split(_cut_around(texts, added) if added else texts, _CUT)
         marked = parts.values
         for pattern, cut_before in self._pairs.splitting:
@@ -55,9 +63,8 @@ class BytePairGraph(tf.Module):
                 marked = tf.strings.regex_replace(marked, cut_before, _CUT + rb"\0")
             marked = _cut_around(marked, pattern)
         if added:
-            marked = tf.where(
-                tf.strings.regex_full_match(parts.values, added), parts.values, marked
-            )
+            tokens = _ADDED + tf.strings.regex_replace(parts.values, r"^\x00", "")
+            marked = tf.where(tf.strings.regex_full_match(parts.values, added), tokens, marked)
         return _flattened(parts, tf.strings.split(marked, _CUT))
 
     def _word_ids(self, words: tf.Tensor) -> tf.RaggedTensor:

@@ -1,7 +1,8 @@
 """Runs any tokenizer's graph, from Python or inside `tf.data`, and edits rows of ids for it."""
 
+import functools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import tensorflow as tf
@@ -9,7 +10,7 @@ import tensorflow as tf
 from keras_transformer.errors import InputError
 
 TEXTS = tf.TensorSpec([None], tf.string)
-IDS = tf.RaggedTensorSpec([None, None], tf.int32, ragged_rank=1)
+_IDS = tf.RaggedTensorSpec([None, None], tf.int32, ragged_rank=1)
 _TEXTS_PER_CALL = 1024
 
 
@@ -17,6 +18,33 @@ class HasGraph(Protocol):
     pad_id: int
 
     def to_graph(self) -> Any: ...
+
+
+class TracedGraph(tf.Module):
+    """Traces each of its functions once, so that an export's signatures share their constants.
+
+    Args:
+        encode: From texts, and a value of `special_tokens`, to ids.
+        special_tokens: The value for a caller who gives none.
+    """
+
+    def __init__(self, encode: Callable[..., Any], decode: Any, special_tokens: bool) -> None:
+        super().__init__()
+
+        @functools.cache
+        def encoder(special_tokens: bool | str) -> Any:
+            with tf.init_scope():
+                function = tf.function(lambda x: encode(x, special_tokens), autograph=False)
+                return function.get_concrete_function(TEXTS)
+
+        self._encoder, self._usual = encoder, special_tokens
+        self._decode = tf.function(decode, autograph=False).get_concrete_function(_IDS)
+
+    def encode(self, texts: tf.Tensor, special_tokens: bool | str | None = None) -> tf.RaggedTensor:
+        return self._encoder(self._usual if special_tokens is None else special_tokens)(texts)
+
+    def decode(self, ids: tf.RaggedTensor) -> tf.Tensor:
+        return self._decode(ids)
 
 
 # Kept apart from the tokenizers, where Keras would track, copy and save them.

@@ -10,38 +10,31 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_transformer.tokenizers.tf.calling import IDS, TEXTS, keep, without_end
+from keras_transformer.tokenizers.tf.calling import TracedGraph, keep, without_end
 from keras_transformer.tokenizers.tf.merging import Merges, merged
 
 _RESOURCES = (tf.Module, tf.saved_model.experimental.TrackableResource)
 
 
-class KerasNLPGraph(tf.Module):
+class KerasNLPGraph(TracedGraph):
     """`decode` leaves out `opening` at the head of a row, and `silent` ids anywhere."""
 
-    def __init__(self, tokenizer: Any, opening: Sequence[int], silent: Sequence[int]) -> None:
-        super().__init__()
-        encode = functools.partial(_encode, tokenizer)
+    def __init__(
+        self, tokenizer: Any, opening: Sequence[int], silent: Sequence[int], special_tokens: bool
+    ) -> None:
         decode = functools.partial(_decode, tokenizer, opening, silent)
-        self._encode = tf.function(encode, autograph=False).get_concrete_function(TEXTS)
-        self._decode = tf.function(decode, autograph=False).get_concrete_function(IDS)
+        super().__init__(functools.partial(_encode, tokenizer), decode, special_tokens)
         # Only its tables are saved. The layer would bring its cache, with the words it has seen.
         parts = [part for name, part in vars(tokenizer).items() if name != "cache"]
         self._resources = [part for part in parts if isinstance(part, _RESOURCES)]
-
-    def encode(self, texts: tf.Tensor) -> tf.RaggedTensor:
-        return self._encode(texts)
-
-    def decode(self, ids: tf.RaggedTensor) -> tf.Tensor:
-        return self._decode(ids)
 
     def decode_list(self, rows: list[list[int]]) -> list[str]:
         ids = tf.ragged.constant(rows, tf.int32, ragged_rank=1)
         return [text.decode() for text in self.decode(ids).numpy()]
 
 
-def _encode(tokenizer: Any, texts: tf.Tensor) -> tf.RaggedTensor:
-    ids = tf.cast(_stateless(tokenizer).tokenize(texts), tf.int32)
+def _encode(tokenizer: Any, texts: tf.Tensor, special_tokens: bool) -> tf.RaggedTensor:
+    ids = tf.cast(_stateless(tokenizer, special_tokens).tokenize(texts), tf.int32)
     if getattr(tokenizer, "add_bos", False):
         ids = ids[:, 1:]
     if getattr(tokenizer, "add_eos", False):
@@ -63,12 +56,14 @@ def _decode(
     return tf.ensure_shape(texts, [None])
 
 
-def _stateless(tokenizer: Any) -> Any:
+def _stateless(tokenizer: Any, special_tokens: bool) -> Any:
     """A twin that shares the tables, but does not pad, cut or remember; good for one trace."""
     twin = object.__new__(type(tokenizer))  # `copy.copy` would save the layer and load it.
     vars(twin).update(vars(tokenizer), sequence_length=None)
+    if not special_tokens:
+        vars(twin).update(unsplittable_tokens=None, special_tokens_in_strings=False)
     if hasattr(tokenizer, "cache"):
-        vars(twin).update(cache=_WordsOfOneCall(tokenizer.unsplittable_tokens or []))
+        vars(twin).update(cache=_WordsOfOneCall(twin.unsplittable_tokens or []))
         vars(twin).update(_bpe_merge_tf=functools.partial(merged, _merges(twin)))
     return twin
 

@@ -52,7 +52,9 @@ class Search(Servable):
         self._options["with_options"] = self._options["n_best"]
 
         self.model, self.limits = model, translator.server_limits(default, budget)
-        self.inputs = {x: signatures.inputs_of(x, intake) for x in _names(names, reads_text)}
+        names = _names(names, {"tokens": reads_text, "chat": translator.can_chat})
+        self._intakes = {x: translator.chatting.intake if x == "chat" else intake for x in names}
+        self.inputs = {name: signatures.inputs_of(name, x) for name, x in self._intakes.items()}
         # A server fails all the rows that it merges if their arrays differ in shape.
         self.merges = model.replay.verdict.ignores_padding and reads_text
         self.by_chance = default.samples and default.seed is None
@@ -69,7 +71,8 @@ class Search(Servable):
             self._engines |= {DEFAULT: shared, "tokens": shared}
 
     def answer(self, signature: str, inputs: Arrays) -> Arrays:
-        pipeline = dataclasses.replace(self._traced, engine=self._engines[signature])
+        intake, engine = self._intakes[signature], self._engines[signature]
+        pipeline = dataclasses.replace(self._traced, intake=intake, engine=engine)
         return signatures.serve(signature, inputs, pipeline, self._options[signature])
 
     def own_answer(self, inputs: Arrays) -> Arrays:
@@ -86,6 +89,7 @@ class Search(Servable):
             "prompt": source_ids,
             "length": np.ones(count),
             "prefix": blank,
+            "system": blank,
             "target": as_strings(["A"] * count) if model.tokenizer else ids,
             "max_length": np.full(count, min(_SHORT, self.limits.output_tokens)),
             "length_penalty": np.full(count, self._options[DEFAULT].length_penalty),
@@ -137,8 +141,8 @@ class Search(Servable):
         return divergence(self.model, self._options[DEFAULT], self._sample_source(), self.expected)
 
 
-def _names(asked: Sequence[str] | None, reads_text: bool) -> list[str]:
-    offered = [name for name in SIGNATURES if name != "tokens" or reads_text]
+def _names(asked: Sequence[str] | None, possible: dict[str, bool]) -> list[str]:
+    offered = [name for name in SIGNATURES if possible.get(name, True)]
     if isinstance(asked, str) or set(asked or ()) - set(offered):
         raise InputError(f"`signatures` must be a list among {offered}. Received: {asked!r}")
     return [name for name in offered if asked is None or name in (DEFAULT, *asked)]
