@@ -1,82 +1,79 @@
-"""Small operations that have a second, tuned form on TensorFlow.
+"""Small operations of the layers and of search.
 
-Each function here is the portable form. Inside `tuned(...)`, which only our own training step and
-search enter, the twin that `_twins` lists takes its place. So hand-written gradients never reach
-an export, XLA or a user's second derivative.
+Those marked `@has_twin` have a faster form on TensorFlow, in `tf/twins.py`. A twin is made of stock
+ops with their stock gradients, so it serves training, search and exports alike.
+`benchmarks/fast_paths.py` measures what each gains.
 """
 
-import contextlib
-import contextvars
 import functools
-from collections.abc import Callable, Iterator
-from typing import Any, Generic, Literal, ParamSpec, TypeAlias
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
 
 import keras
 from keras import ops
 
 from keras_transformer.backend.tensors import NAME, Tensor
 
-P = ParamSpec("P")
-Purpose: TypeAlias = Literal["training", "search", "xla"]
-Twins: TypeAlias = dict["Kernel[...]", Callable[..., Tensor]]
-
-_active: contextvars.ContextVar[Twins | None] = contextvars.ContextVar("twins", default=None)
+Kernel = TypeVar("Kernel", bound=Callable[..., Any])
 
 
-class Kernel(Generic[P]):
-    """Calls the active twin, unless there is none or the operand is a float other than float32."""
-
-    def __init__(self, portable: Callable[P, Tensor]) -> None:
-        functools.update_wrapper(self, portable)
-        self.portable = portable
-
-    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Tensor:
-        operand: Tensor = args[0]
-        twin = (_active.get() or {}).get(self)
-        if twin is None or keras.backend.standardize_dtype(operand.dtype).endswith(_UNTUNED):
-            return self.portable(*args, **kwargs)
-        return twin(*args, **kwargs)
-
-    def becomes(self, twin: Callable[P, Tensor]) -> tuple["Kernel[...]", Callable[..., Tensor]]:
-        """An entry of `Twins`. Its use is that mypy compares the two signatures."""
-        return self, twin
-
-
-_UNTUNED = ("float16", "float64")
-
-
-@contextlib.contextmanager
-def tuned(purpose: Purpose | None) -> Iterator[None]:
-    """With None, or on another backend than TensorFlow, the portable forms apply."""
-    token = _active.set(_twins(purpose) if purpose and NAME == "tensorflow" else None)
-    try:
-        yield
-    finally:
-        _active.reset(token)
-
-
-def is_tuned() -> bool:
-    return _active.get() is not None
-
-
-def _twins(purpose: Purpose) -> Twins:
+def has_twin(portable: Kernel) -> Kernel:
+    """On TensorFlow, the twin of the same name runs, unless the first operand is an odd float."""
+    if NAME != "tensorflow":
+        return portable
     from keras_transformer.backend.tf import twins
 
-    training = [layer_norm.becomes(twins.layer_norm), dropout.becomes(twins.dropout)]
-    search = [
-        affine.becomes(twins.affine),
-        small_matmul.becomes(twins.small_matmul),
-        softmax.becomes(twins.softmax),
-        take.becomes(twins.take),
-        pick.becomes(twins.pick),
-        tied_projection.becomes(twins.tied_projection),
-        log_sum_exp.becomes(twins.log_sum_exp),
-    ]
-    xla = [tied_projection.becomes(twins.blocked_projection)]
-    return dict({"training": training, "search": search, "xla": xla}[purpose])
+    @functools.wraps(portable)
+    def kernel(operand: Tensor, *args: Any, **kwargs: Any) -> Any:
+        is_odd = keras.backend.standardize_dtype(operand.dtype).endswith(("float16", "float64"))
+        chosen = portable if is_odd else getattr(twins, portable.__name__)
+        return chosen(operand, *args, **kwargs)
+
+    return cast(Kernel, kernel)
 
 
-@Kernel
+@has_twin
+def affine(rows: Tensor, kernel: Tensor, bias: Tensor) -> Tensor:
+    """`rows @ kernel + bias`. `bias` may be None."""
+    product = ops.matmul(rows, kernel)
+    return product if bias is None else product + bias
+
+
+@has_twin
+def small_matmul(left: Tensor, right: Tensor, transposed: bool) -> Tensor:
+    """A batch of matrix products; with `transposed`, of `left` and each `right`'s transpose."""
+    return ops.matmul(left, ops.swapaxes(right, -2, -1) if transposed else right)
+
+
+@has_twin
+def take(tensor: Tensor, rows: Tensor) -> Tensor:
+    """`tensor[rows]`, for rows that are not negative."""
+    return ops.take(tensor, rows, axis=0)
+
+
+@has_twin
+def pick(rows: Tensor, columns: Tensor) -> Tensor:
+    """`rows[i, columns[i, j], ...]`. `ops.take_along_axis` would first broadcast both, slowly."""
+    batch, each, *rest = ops.shape(rows)
+    first = ops.arange(batch, dtype="int32")[:, None] * each
+    return ops.take(ops.reshape(rows, (batch * each, *rest)), ops.add(first, columns), axis=0)
+
+
+def tied_projection(table: Tensor) -> Callable[[Tensor], Tensor]:
+    """The function from `[rows, width]` to `[rows, vocab]` for a `[vocab, width]` table."""
+    transposed = ops.transpose(table)
+    return lambda vectors: ops.matmul(vectors, transposed)
+
+
+@has_twin
+def step_projection(table: Tensor) -> Callable[[Tensor], Tensor]:
+    """`tied_projection` for the few rows of a decoding step."""
+    return tied_projection(table)
+
+
+# Hand-tuned forms of the operations below gain less than a tenth, so they have no twin.
+
+
 def layer_norm(inputs: Tensor, gamma: Tensor, beta: Tensor, epsilon: float) -> Tensor:
     """Over the last axis, in at least float32. `beta` may be None."""
     x = ops.cast(inputs, keras.backend.result_type(inputs.dtype, "float32"))
@@ -88,52 +85,20 @@ def layer_norm(inputs: Tensor, gamma: Tensor, beta: Tensor, epsilon: float) -> T
     return ops.cast(outputs, inputs.dtype)
 
 
-@Kernel
 def dropout(inputs: Tensor, rate: float, seeds: Any) -> Tensor:
     return keras.random.dropout(inputs, rate, seed=seeds)
 
 
-@Kernel
-def affine(rows: Tensor, kernel: Tensor, bias: Tensor) -> Tensor:
-    """`rows @ kernel + bias`. `bias` may be None."""
-    product = ops.matmul(rows, kernel)
-    return product if bias is None else product + bias
-
-
-@Kernel
-def small_matmul(left: Tensor, right: Tensor, transposed: bool) -> Tensor:
-    """A batch of matrix products; with `transposed`, of `left` and each `right`'s transpose."""
-    return ops.matmul(left, ops.swapaxes(right, -2, -1) if transposed else right)
-
-
-@Kernel
 def softmax(scores: Tensor) -> Tensor:
     """Over the last axis. Over a single key, Keras's own would warn of a likely mistake."""
     return ops.exp(scores - scores) if scores.shape[-1] == 1 else ops.softmax(scores)
 
 
-@Kernel
-def take(tensor: Tensor, rows: Tensor) -> Tensor:
-    """`tensor[rows]`, for rows that are not negative."""
-    return ops.take(tensor, rows, axis=0)
-
-
-@Kernel
-def pick(rows: Tensor, columns: Tensor) -> Tensor:
-    """`rows[i, columns[i, j], ...]`. `ops.take_along_axis` would first broadcast both, slowly."""
-    batch, each, *rest = ops.shape(rows)
-    first = ops.arange(batch, dtype="int32")[:, None] * each
-    return ops.take(ops.reshape(rows, (batch * each, *rest)), ops.add(first, columns), axis=0)
-
-
-@Kernel
-def tied_projection(table: Tensor) -> Callable[[Tensor], Tensor]:
-    """The function from `[rows, width]` to `[rows, vocab]` for a `[vocab, width]` table."""
-    transposed = ops.transpose(table)
-    return lambda vectors: ops.matmul(vectors, transposed)
-
-
-@Kernel
 def log_sum_exp(logits: Tensor, highest: Tensor) -> Tensor:
     """Of each row of `[rows, vocab]`, given its highest entry."""
-    return highest + ops.log(ops.sum(ops.exp(logits - highest[:, None]), axis=1))
+    # Softmax is one pass over the logits, and the likeliest token's probability cannot underflow.
+    return highest - ops.log(ops.max(ops.softmax(logits), axis=1))
+
+
+def is_tuned() -> bool:
+    return NAME == "tensorflow"

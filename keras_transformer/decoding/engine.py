@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import keras
 from keras import ops
 
-from keras_transformer.backend import kernels, loops
+from keras_transformer.backend import loops
 from keras_transformer.backend.cross_entropy import cross_entropy
 from keras_transformer.backend.packed import weights_in_use
 from keras_transformer.backend.tensors import HAS_DYNAMIC_GRAPHS, Tensor, library_of
@@ -91,8 +91,7 @@ class Engine:
         longest = capacity or ops.max(job.rows["stop_length"], initial=0)
 
         def search_piece(piece: Job) -> Outcome:
-            with kernels.tuned("search"):
-                return self.search_whole(piece, options, capacity, longest)
+            return self.search_whole(piece, options, capacity, longest)
 
         # Pieces are not sized by the length allowed, which few outputs reach.
         sizes = job.rows.get("read_length", ops.zeros_like(job.rows["stop_length"]))
@@ -108,14 +107,12 @@ class Engine:
     ) -> tuple[State, Callable[[State], tuple[State, Progress]]]:
         """`search_whole` for a caller who runs the loop: its first state, and its step."""
         time = capacity or ops.max(job.rows["stop_length"])
-        with kernels.tuned("search"):
-            step, task = self._prepared(job, options, capacity)
-            (advance, start), task = _begun(step, step.empty_cache, task)
+        step, task = self._prepared(job, options, capacity)
+        (advance, start), task = _begun(step, step.empty_cache, task)
 
         def resume(state: State) -> tuple[State, Progress]:
-            with kernels.tuned("search"):
-                state = counted(advance, state, task)
-                outcome = Outcome.of(state.finished, state.steps, task, time)
+            state = counted(advance, state, task)
+            outcome = Outcome.of(state.finished, state.steps, task, time)
             return state, Progress(state._replace(cache=()), outcome)
 
         return start, resume

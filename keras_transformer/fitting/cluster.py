@@ -44,7 +44,7 @@ class Cluster:
         if self.workers == 1:
             return array
         if dtype not in self._sum:
-            from keras_transformer.fitting.tf.replicas import sum_over_workers
+            from keras_transformer.backend.tf.distribute import sum_over_workers
 
             self._sum[dtype] = sum_over_workers(self.strategy, self.local_replicas, dtype)
         return self._sum[dtype](array).numpy()
@@ -85,7 +85,7 @@ class Cluster:
         """Turns the errors of a broken all-reduce into one that says what to do."""
         broken: tuple[type[Exception], ...] = ()
         if self.workers > 1:
-            from keras_transformer.fitting.tf.replicas import LOST_CONTACT
+            from keras_transformer.backend.tf.distribute import LOST_CONTACT
 
             broken = LOST_CONTACT
         try:
@@ -107,7 +107,7 @@ def make_strategy(name: str) -> Any:
     require_tensorflow(f"--strategy {name}")
     if name == "multi-worker" and not workers:
         raise InputError("--strategy multi-worker needs the cluster in the TF_CONFIG variable.")
-    from keras_transformer.fitting.tf.replicas import strategy_named
+    from keras_transformer.backend.tf.distribute import strategy_named
 
     return strategy_named(name)
 

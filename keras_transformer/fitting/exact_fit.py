@@ -103,7 +103,7 @@ class ExactFit(LoRA, _Steps):
         twin.save(*args, **kwargs)
 
     def _shorter_step(self) -> Any:
-        """A function from a batch to its gradients and items, if there is a faster one."""
+        """A function from a batch to a `Term` of its gradients, if there is a faster one."""
         return None
 
     def _build_loss_and_metrics(self) -> None:

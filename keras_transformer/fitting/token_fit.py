@@ -38,6 +38,7 @@ class TokenFit(ExactFit):
     _checks_masks = False  # The loss needs no mask, and `Seq2Seq` tries the graph itself.
     _log_loss: Any = None
     _only_our_metrics: _Untracked | None = None
+    _left_out: tuple[tuple[str, str], ...] = ()  # A wrapped model's own steps, and their class.
 
     @property
     def pad_id(self) -> int:
@@ -75,6 +76,22 @@ class TokenFit(ExactFit):
         ours = all(type(metric) in (TokenAccuracy, Perplexity) for metric in metrics[at])
         plain = ours and weights is None and len(self.outputs) == 1
         self._only_our_metrics = _Untracked(tuple(metrics[at])) if plain else None
+
+    def make_train_function(self, force: bool = False) -> Any:
+        self._refuse_without_own_steps()
+        return super().make_train_function(force)
+
+    def make_test_function(self, force: bool = False) -> Any:
+        self._refuse_without_own_steps(but="train_step")
+        return super().make_test_function(force)
+
+    def _refuse_without_own_steps(self, but: str = "") -> None:
+        if own := [f"`{kind}.{name}`" for name, kind in self._left_out if name != but]:
+            raise InputError(
+                f"This Seq2Seq would not run {' or '.join(own)}. Call `fit` and `evaluate` on the "
+                "model that you wrapped: the two share their weights. To use a Seq2Seq's steps in "
+                "place of yours, make one with `kt.Seq2Seq(wrapper.input, wrapper.output)`."
+            )
 
     def _metrics_by_output(self, groups: list[Any]) -> list[list[Any]]:
         count, at = len(self.outputs), self.replay.logits_index

@@ -21,7 +21,7 @@ from keras_transformer.layers.embedding import PositionalEmbedding, TokenEmbeddi
 from keras_transformer.model.assets import check_assets, with_assets
 from keras_transformer.model.options import DecodingOptions
 from keras_transformer.model.round_trip import check_configs, warn_of_losses
-from keras_transformer.model.subclassed import graph_of, warn_of_own_steps
+from keras_transformer.model.subclassed import graph_of, own_steps
 from keras_transformer.model.translator import Translator
 from keras_transformer.model.wiring import Choice, Wiring
 from keras_transformer.paths import replacing
@@ -116,9 +116,18 @@ class Seq2Seq(TokenFit, keras.Model):
 
         Takes the keyword arguments of `Seq2Seq`. A subclassed model may read a dict, a pair, two
         arguments or the target alone. Unless those are all ids, call it on a batch first.
+
+        The wrapper runs the model's `call` alone. If the model has its own `train_step`,
+        `test_step`, `compute_loss` or `compute_metrics`, the wrapper refuses to train: fit the
+        model itself.
         """
-        warn_of_own_steps(model)
-        return cls(*graph_of(model, kwargs.get("source"), kwargs.get("target")), **kwargs)
+        wrapper = cls(*graph_of(model, kwargs.get("source"), kwargs.get("target")), **kwargs)
+        steps, replaced = (
+            dict(getattr(model, "_left_out", ())) | own_steps(model),
+            own_steps(wrapper),
+        )
+        wrapper._left_out = tuple(step for step in steps.items() if step[0] not in replaced)
+        return wrapper
 
     @property
     def intake(self) -> Intake:

@@ -5,7 +5,6 @@ Keras remembers the shapes that such a model was first called on, but not their 
 
 import contextlib
 import inspect
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -49,15 +48,11 @@ def graph_of(model: keras.Model, source: Choice = None, target: Choice = None) -
     return inputs, call(inputs)
 
 
-def warn_of_own_steps(model: keras.Model) -> None:
-    """The wrapper takes over the model's `call` alone."""
+def own_steps(model: keras.Model) -> dict[str, str]:
+    """Those methods behind `fit` that the user has written, each with its class's name."""
     owners = {name: getattr(model, name).__module__.partition(".")[0] for name in _STEPS}
-    if own := [name for name in _STEPS if owners[name] not in ("keras", "keras_transformer")]:
-        warnings.warn(
-            f"`fit` and `evaluate` on the Seq2Seq will not run the {own} of '{model.name}'. To "
-            "keep them, train the model that you passed in: the two share their weights.",
-            stacklevel=3,
-        )
+    own = [name for name in _STEPS if owners[name] not in ("keras", "keras_transformer")]
+    return dict.fromkeys(own, type(model).__name__)
 
 
 def _as_called(name: str, shape: Any = None) -> keras.KerasTensor:

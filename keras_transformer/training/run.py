@@ -148,6 +148,7 @@ def _refuse_other_schedules(callbacks: Sequence[keras.callbacks.Callback]) -> No
 
 def _initial_model(init: Seq2Seq | str | Path, on_text: bool) -> Seq2Seq:
     model = init if isinstance(init, Seq2Seq) else load_model(init)
+    model._refuse_without_own_steps()
     if model.tokenizer is None or model.source_tokenizer is None:
         raise InputError("The model to start from must have a tokenizer, and a source of text.")
     if model.replay.decoder_only != on_text:

@@ -5,7 +5,6 @@ import pytest
 from keras import ops
 
 import keras_transformer as kt
-from keras_transformer.backend import kernels
 from keras_transformer.decoding.search.candidates import best_continuations
 from keras_transformer.decoding.search.task import State
 from tests.decoding.chain import make_task
@@ -15,10 +14,9 @@ from tests.support import END, PAD, numpy
 BATCH, WIDTH, COUNT = 3, 4, 8
 
 
-@pytest.mark.parametrize("purpose", [None, "search"])
 @pytest.mark.parametrize("vocab", [70, 1024, 1501])
 @pytest.mark.parametrize("index", [0, 2])
-def test_the_best_continuations_equal_a_full_sort(purpose, vocab, index):
+def test_the_best_continuations_equal_a_full_sort(vocab, index):
     rng = np.random.default_rng(vocab + index)
     logits = rng.normal(0, 3, (BATCH, WIDTH, vocab)).astype("float32")
     so_far = rng.normal(-3, 1, (BATCH, WIDTH)).astype("float32")
@@ -34,10 +32,7 @@ def test_the_best_continuations_equal_a_full_sort(purpose, vocab, index):
     state = State.start((), task, [0.0] * WIDTH, 1)._replace(
         position=ops.convert_to_tensor(index, "int32"), log_probs=ops.convert_to_tensor(so_far)
     )
-    with kernels.tuned(purpose):
-        found = best_continuations(
-            ops.convert_to_tensor(logits.reshape(-1, vocab)), state, task, COUNT
-        )
+    found = best_continuations(ops.convert_to_tensor(logits.reshape(-1, vocab)), state, task, COUNT)
     scores, parents, tokens = map(numpy, found)
     np.testing.assert_array_equal(tokens, cells % vocab)
     np.testing.assert_array_equal(parents, cells // vocab + WIDTH * np.arange(BATCH)[:, None])

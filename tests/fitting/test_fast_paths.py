@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import keras_transformer as kt
-from keras_transformer.backend import cross_entropy, kernels
+from keras_transformer.backend import cross_entropy
 from tests import support
 from tests.support import assert_close, assert_same_weights, floats, padded_ids, teacher_forcing
 
@@ -112,7 +112,7 @@ OPTIMIZERS = {
 
 @pytest.mark.parametrize("make", OPTIMIZERS.values(), ids=OPTIMIZERS)
 def test_fused_updates_equal_keras_own_which_they_never_call(make, monkeypatch):
-    from keras_transformer.fitting.tf.updates import fuse
+    from keras_transformer.fitting.tf.fused_updates import fuse
 
     def state_after_three_steps(optimizer):
         shapes, rng = [(5, 3), (3, 5), (4,)], np.random.default_rng(0)
@@ -126,6 +126,22 @@ def test_fused_updates_equal_keras_own_which_they_never_call(make, monkeypatch):
     fuse(fused)
     monkeypatch.setattr(type(fused), "update_step", not_taken("the fused update"))
     assert_same_weights(state_after_three_steps(fused), expected, 1e-4)
+
+
+def test_muons_update_is_not_inlined_for_each_weight():
+    import tensorflow as tf
+
+    from keras_transformer.fitting.tf import fused_updates
+
+    def update(x):
+        return fused_updates._muon(x, x, 1.0, fused_updates._Rule(0.9, (1, 1, 1), 1, 1.0))
+
+    with tf.compat.v1.Graph().as_default(), tf.compat.v1.Session() as session:
+        x, ran = tf.compat.v1.placeholder("float32", (2, 2)), tf.compat.v1.RunMetadata()
+        options = tf.compat.v1.RunOptions(output_partition_graphs=True)
+        session.run(update(x), {x: np.eye(2)}, options, ran)
+    kinds = [node.op for graph in ran.partition_graphs for node in graph.node]
+    assert "PartitionedCall" in kinds and not any("MatMul" in kind for kind in kinds)
 
 
 def not_taken(path):
@@ -142,12 +158,12 @@ def test_fit_takes_every_fast_path(algorithm, monkeypatch):
     compiled_loss = type(model._compile_loss)  # Building it by a trial would also call it.
     monkeypatch.setattr(compiled_loss, "call", not_taken("the shorter step, or the direct build"))
     without_grappler = mock.Mock(wraps=replicas.without_grappler)
-    tuned = mock.Mock(wraps=kernels.tuned)
+    step = mock.Mock(wraps=model.train_step)
     monkeypatch.setattr(replicas, "without_grappler", without_grappler)
-    monkeypatch.setattr(kernels, "tuned", tuned)
+    monkeypatch.setattr(model, "train_step", step)
     model.fit(INPUTS, LABELS, batch_size=4, verbose=0)
     without_grappler.assert_called_once()
-    tuned.assert_called_once_with("training")  # Once: a batch of another shape is no new trace.
+    step.assert_called_once()  # A batch of another shape is no new trace.
 
 
 @pytest.mark.parametrize("smoothing", [0.0, 0.2])
@@ -174,3 +190,14 @@ def test_the_plain_step_takes_the_tuned_cross_entropy():
     loss = tf.function(kt.SequenceLoss().call).get_concrete_function(LABELS, floats(6, 9, 11))
     ops = {operation.type for operation in loss.graph.get_operations()}
     assert "Softmax" in ops and "Exp" not in ops
+
+
+@pytest.mark.parametrize("algorithm", ["adam", "muon"])
+def test_constraints_hold_after_the_shorter_step_and_a_fused_update(algorithm):
+    dense = keras.layers.Dense(8, kernel_constraint="non_neg", bias_constraint="unit_norm")
+    model = tied_model(dense)
+    model.compile(kt.Recipe(algorithm=algorithm, warmup_steps=1).optimizer())
+    assert model._shorter_step() is not None
+    model.train_on_batch(INPUTS, LABELS)
+    kernel, bias = dense.get_weights()
+    assert kernel.min() == 0 and np.linalg.norm(bias) == pytest.approx(1, 1e-3)

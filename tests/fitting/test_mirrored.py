@@ -14,6 +14,7 @@ pytestmark = [pytest.mark.tensorflow, pytest.mark.slow]
 # The first replica gets many tokens and the second few; then one gets no row at all.
 SOURCE, LABELS = padded_ids([6, 5, 7, 2, 1, 3]), padded_ids([9, 8, 9, 1, 2, 4], seed=1)
 INPUTS, WEIGHTS = teacher_forcing(SOURCE, LABELS), np.abs(floats(6))
+LIMIT = 0.8  # Of the norm of a column of the last kernel.
 
 
 @pytest.fixture(scope="module")
@@ -24,15 +25,15 @@ def strategies(mirrored):
 
 
 def slim_model(dtype=None, dropout=0.0):
-    """One attention layer and two regularizers: quick to trace."""
+    """One attention layer, penalties of each kind and a constraint: quick to trace."""
     keras.utils.set_random_seed(0)
     source, target = support.id_inputs()
     embed = kt.PositionalEmbedding(support.VOCAB, 8, dropout, dtype=dtype)
     x = kt.MultiHeadAttention(2, use_bias=False, dtype=dtype)(embed(target), embed(source))
     penalty = keras.regularizers.L2(1e-3)
-    output = keras.layers.Dense(
-        11, kernel_regularizer=penalty, dtype=dtype, activity_regularizer=penalty
-    )
+    penalties = dict.fromkeys(("kernel_regularizer", "activity_regularizer"), penalty)
+    limit = keras.constraints.MaxNorm(LIMIT)
+    output = keras.layers.Dense(11, **penalties, kernel_constraint=limit, dtype=dtype)
     return kt.Seq2Seq({"source": source, "target": target}, output(x))
 
 
@@ -75,7 +76,22 @@ def test_one_devices_update_is_the_gradient_of_the_mean_per_token(strategies):
     expected = [
         weight - step.numpy() for weight, step in zip(fresh.get_weights(), steps, strict=True)
     ]
+    norms = np.linalg.norm(expected[-2], axis=0)
+    assert norms.max() > LIMIT
+    expected[-2] *= np.minimum(LIMIT / norms, 1)
     assert_same_weights(model.get_weights(), expected, 1e-5)
+
+
+def test_a_summed_loss_counts_the_penalty_on_weights_once_for_an_update(strategies):
+    def weights(strategy, batch_size, **options):
+        with strategy.scope():
+            model = without_activity_penalty()
+            model.compile(keras.optimizers.SGD(0.1, **options), kt.SequenceLoss(reduction="sum"))
+        model.fit(INPUTS, LABELS, batch_size=batch_size, shuffle=False, verbose=0)
+        return model.get_weights()
+
+    parts = weights(strategies[1], 5, gradient_accumulation_steps=2)
+    assert_same_weights(parts, weights(strategies[0], 6), 1e-5)
 
 
 def without_activity_penalty(dtype=None):
@@ -89,9 +105,8 @@ def test_accumulated_batches_equal_one_large_batch(strategies, replicas, tmp_pat
     def sgd(**options):
         return lambda: keras.optimizers.SGD(1.0, global_clipnorm=0.3, **options)
 
-    common = {"make": without_activity_penalty, "epochs": 2}
-    whole, _ = trained(strategies[0], sgd(), 6, **common)
-    parts, _ = trained(strategies[replicas - 1], sgd(gradient_accumulation_steps=2), 3, **common)
+    whole, _ = trained(strategies[0], sgd(), 6, epochs=2)
+    parts, _ = trained(strategies[replicas - 1], sgd(gradient_accumulation_steps=2), 3, epochs=2)
     assert_same_weights(parts.get_weights(), whole.get_weights(), 1e-5)
     assert parts.optimizer.iterations.numpy() == 2
     assert parts.get_compile_config()["optimizer"]["config"]["gradient_accumulation_steps"] == 2

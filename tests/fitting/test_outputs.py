@@ -98,16 +98,18 @@ def test_losses_and_labels_that_do_not_go_with_the_outputs_are_named():
 def test_two_replicas_train_every_head_as_one_device_does(mirrored, loss, labels):
     import tensorflow as tf
 
-    def trained(strategy):
+    def trained(strategy, batch_size=4, **options):
         with strategy.scope():
             model = with_a_head_on_the_source()
-            model.compile(keras.optimizers.SGD(0.5), {"head": loss()}, {"head": 0.3})
+            model.compile(keras.optimizers.SGD(0.5, **options), {"head": loss()}, {"head": 0.3})
         y = {"head": labels, "words": LABELS}
-        history = model.fit(INPUTS, y, batch_size=4, shuffle=False, verbose=0).history
+        history = model.fit(INPUTS, y, batch_size=batch_size, shuffle=False, verbose=0).history
         return model.get_weights(), {name: last for name, (last,) in history.items()}
 
     (one, logs), (two, distributed_logs) = map(trained, (tf.distribute.get_strategy(), mirrored))
     assert_same_weights(two, one, 1e-5)
     assert distributed_logs == pytest.approx(logs, 1e-4)
+    parts, _ = trained(mirrored, 3, gradient_accumulation_steps=2)
+    assert_same_weights(parts, trained(tf.distribute.get_strategy(), 5)[0], 1e-5)
     before = with_a_head_on_the_source().get_weights()
     assert all(np.abs(new - old).max() > 1e-4 for new, old in zip(one, before, strict=True))

@@ -367,13 +367,34 @@ def test_dropout_is_off_in_search_and_on_in_training_whatever_the_default(make):
     assert (numpy(model(BATCH, training=True)) == 0).mean() > 0.3
 
 
-def test_wrapping_says_that_a_models_own_loss_is_left_behind():
+@pytest.mark.parametrize("step", ["train_step", "test_step", "compute_loss", "compute_metrics"])
+def test_a_wrapper_refuses_to_train_without_a_models_own_step(step):
+    def own(self, *args, **kwargs):
+        return getattr(keras.Model, step)(self, *args, **kwargs)
+
+    target = ids("target")
+    theirs = type("Own", (keras.Model,), {step: own})(target, embedding()(target))
+    model = kt.Seq2Seq.from_model(kt.Seq2Seq.from_model(theirs))
+    model.compile()
+    refusing = [model.fit, model.train_on_batch, *[model.evaluate] * (step != "train_step")]
+    for method in refusing:
+        with pytest.raises(kt.InputError, match=f"would not run `Own.{step}`"):
+            method(BATCH["target"], LABELS)
+
+
+def test_the_ways_that_the_refusal_names_train_the_wrapped_model():
     class Own(layouts.Pair):
         def compute_loss(self, *args, **kwargs):
             return 2 * super().compute_loss(*args, **kwargs)
 
-    with pytest.warns(UserWarning, match=r"will not run the \['compute_loss'\]"):
-        kt.Seq2Seq.from_model(Own())
+    theirs = Own()
+    wrapper = kt.Seq2Seq.from_model(theirs)
+    with pytest.raises(kt.InputError, match=r"would not run `Own.compute_loss`"):
+        kt.train([("a", "b")], "unused", init=wrapper)
+    before, ours = theirs.get_weights(), kt.Seq2Seq(wrapper.input, wrapper.output)
+    ours.compile("sgd", run_eagerly=True)
+    ours.train_on_batch(BATCH, LABELS)
+    assert np.abs(theirs.get_weights()[-1] - before[-1]).max() > 0
 
 
 def test_fit_warns_of_a_decoder_that_reads_ahead():

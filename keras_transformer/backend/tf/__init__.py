@@ -1,1 +1,1 @@
-"""TensorFlow only: graph loops, and the tuned twins of the portable kernels."""
+"""TensorFlow only: graph loops, and the twins of the portable kernels."""

@@ -1,20 +1,12 @@
-"""Ways to shorten the wait for the first call of a large TensorFlow graph."""
+"""A way to shorten the wait for the first call of a large TensorFlow graph."""
 
 import functools
 from collections.abc import Callable
 from typing import Any
 
-import tensorflow as tf
 from tensorflow.python.eager import context  # The public switch for Grappler is global.
 
 Function = Callable[..., Any]
-
-
-def traced_once(by_shape: bool = False) -> Callable[[Function], Function]:
-    """Makes a function one op in its callers' graphs. `by_shape` lets it know its shapes."""
-    return tf.function(
-        autograph=False, reduce_retracing=not by_shape, experimental_attributes={"_noinline": True}
-    )
 
 
 def without_grappler(function: Function) -> Function:

@@ -1,4 +1,4 @@
-"""`ExactFit` on `tf.distribute`: each replica's steps, and how workers add up their values."""
+"""`ExactFit` on `tf.distribute`: the steps of each replica."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -6,7 +6,6 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from keras_transformer.backend import kernels
 from keras_transformer.backend.tf.tracing import without_grappler
 from keras_transformer.errors import InputError
 from keras_transformer.fitting.terms import Term
@@ -82,22 +81,22 @@ class Replicas:
         model = self._model
         x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
         updates = self._updates or Updates(model)
-        with kernels.tuned("training" if self._is_tuned() else None):
-            if shortcut := self._shortcut():
-                updates.add(*shortcut(x, y, sample_weight))
-                return model.get_metrics_result()
-            with tf.GradientTape() as tape:
-                y_pred = model(x, training=True)
-                loss = self._share_of_loss(x, y, y_pred, sample_weight, training=True)
-                scaled = model.optimizer.scale_loss(loss.value)
-        updates.add(tape.gradient(scaled, model.trainable_weights), loss.items, loss.is_mean)
+        if shortcut := self._shortcut():
+            updates.add([shortcut(x, y, sample_weight)])
+            return model.get_metrics_result()
+        with tf.GradientTape(persistent=updates.accumulates) as tape:
+            y_pred = model(x, training=True)
+            terms = self._share_of_loss(x, y, y_pred, sample_weight, training=True)
+            if not updates.accumulates:  # Then one backward pass serves all of them.
+                terms = [terms[0]._replace(value=sum(term.value for term in terms))]
+            terms = [term._replace(value=model.optimizer.scale_loss(term.value)) for term in terms]
+        weights = model.trainable_weights
+        updates.add([term._replace(value=tape.gradient(term.value, weights)) for term in terms])
         return model.compute_metrics(x, y, y_pred, sample_weight)
 
-    def _is_tuned(self) -> bool:
-        return not self._model.jit_compile and not _has_accelerator()
-
     def _shortcut(self) -> Any:
-        return self._is_tuned() and self._count == 1 and self._model._shorter_step()
+        on_one_cpu = self._count == 1 and not _has_accelerator()
+        return on_one_cpu and not self._model.jit_compile and self._model._shorter_step()
 
     def test_step(self, data: Any) -> Logs:
         x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
@@ -107,30 +106,29 @@ class Replicas:
 
     def _share_of_loss(
         self, x: Any, y: Any, y_pred: Any, sample_weight: Any, training: bool
-    ) -> Term:
-        """This replica's share of the whole batch's loss, with the whole batch's count of items.
+    ) -> list[Term]:
+        """This replica's share of each term of the batch's loss, with the whole batch's items.
 
         Keras gives each replica's mean an equal share. Here each output's loss counts by its items
-        (tokens, say), and the regularizers, which are means over rows, by the rows.
+        (tokens, say), and the penalties by the rows. So a penalty on weights counts once in all.
         """
         model, count = self._model, self._count
         model._terms.latest.clear()
         loss = model._compute_loss(x, y, y_pred, sample_weight, training=training)
         main, *others = model._terms.main_first(y_pred)
-        items = main.items
-        if count > 1:
-            # Read before the all-reduce, during which another replica resets the layers' losses.
-            penalties = [tf.reduce_sum(tf.cast(term, loss.dtype)) for term in model.losses]
+        others = [term._replace(value=tf.cast(term.value, loss.dtype)) for term in others]
+        # Read before the all-reduce, during which another replica resets the layers' losses.
+        if penalties := [tf.reduce_sum(tf.cast(term, loss.dtype)) for term in model.losses]:
             rows = tf.shape(next(part for part in tf.nest.flatten(x) if part is not None))[0]
-            penalty = sum(penalties, tf.zeros_like(loss)) / count
-            others.append(Term(penalty, tf.cast(rows, tf.float32)))
-            others = [term._replace(value=tf.cast(term.value, loss.dtype)) for term in others]
-            # What a model's own `compute_loss` adds goes with the main term.
-            main = main._replace(value=loss - sum(term.value for term in others))
-            loss, items = _shared_out([main, *others], count)
+            others.append(Term(sum(penalties) / count, tf.cast(rows, tf.float32)))
+        # What a model's own `compute_loss` adds goes with the main term.
+        terms = [main._replace(value=loss - sum(term.value for term in others)), *others]
+        if count > 1:
+            terms = _shared_out(terms, count)
+            loss = sum(term.value for term in terms)
         # The tracker sums over replicas, so that it logs the sum of their shares.
-        model._loss_tracker.update_state(loss * count, sample_weight=items / count)
-        return Term(loss, items, main.is_mean)
+        model._loss_tracker.update_state(loss * count, sample_weight=terms[0].items / count)
+        return terms
 
     def train_function(self) -> Callable[[Iterator[Any]], Logs]:
         updates = self._updates = Updates(self._model)
@@ -221,17 +219,18 @@ def _has_accelerator() -> bool:
     return any(device.device_type != "CPU" for device in tf.config.get_visible_devices())
 
 
-def _shared_out(terms: list[Term], count: int) -> tuple[tf.Tensor, tf.Tensor]:
-    """The terms' sum, each by this replica's share of its items; and all items of the first."""
+def _shared_out(terms: list[Term], count: int) -> list[Term]:
+    """Each term times this replica's share of its items, and with the items of all replicas."""
     own = tf.stack([term.items for term in terms])
     total = tf.distribute.get_replica_context().all_reduce("SUM", own)
-    shares = tf.unstack(tf.math.divide_no_nan(own, total) * count)
-    # A replica with an empty batch has no share, and its mean may be NaN.
-    parts = (
-        tf.math.multiply_no_nan(term.value, tf.cast(share if term.is_mean else 1, term.value.dtype))
-        for term, share in zip(terms, shares, strict=True)
-    )
-    return sum(parts), total[0]
+    shares = tf.math.divide_no_nan(own, total) * count
+
+    def shared(term: Term, share: tf.Tensor, items: tf.Tensor) -> Term:
+        share = tf.cast(share if term.is_mean else 1, term.value.dtype)
+        # A replica with an empty batch has no share, and its mean may be NaN.
+        return term._replace(value=tf.math.multiply_no_nan(term.value, share), items=items)
+
+    return list(map(shared, terms, tf.unstack(shares), tf.unstack(total)))
 
 
 def _without_optionals(data: Any) -> Any:
@@ -239,36 +238,3 @@ def _without_optionals(data: Any) -> Any:
     return tf.nest.map_structure(
         lambda part: None if isinstance(part, tf.experimental.Optional) else part, data
     )
-
-
-# What `Cluster` and `make_strategy` need of `tf.distribute`.
-
-# What an all-reduce raises once a worker is gone.
-LOST_CONTACT = (
-    tf.errors.UnavailableError,
-    tf.errors.AbortedError,
-    tf.errors.CancelledError,
-    tf.errors.DeadlineExceededError,
-)
-
-
-def strategy_named(name: str) -> tf.distribute.Strategy:
-    if name == "multi-worker":
-        return tf.distribute.MultiWorkerMirroredStrategy()
-    if name == "mirrored" or len(tf.config.list_physical_devices("GPU")) > 1:
-        return tf.distribute.MirroredStrategy()
-    return tf.distribute.get_strategy()
-
-
-def sum_over_workers(strategy: tf.distribute.Strategy, local_replicas: int, dtype: str) -> Any:
-    """A function from each worker's vector to their sum."""
-
-    def once_per_worker(own: tf.Tensor) -> tf.Tensor:
-        context = tf.distribute.get_replica_context()
-        counts = tf.equal(context.replica_id_in_sync_group % local_replicas, 0)
-        return context.all_reduce("SUM", own * tf.cast(counts, own.dtype))
-
-    def reduce(own: tf.Tensor) -> tf.Tensor:
-        return strategy.experimental_local_results(strategy.run(lambda: once_per_worker(own)))[0]
-
-    return tf.function(reduce, [tf.TensorSpec([None], dtype)], autograph=False)

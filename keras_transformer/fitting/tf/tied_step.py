@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from keras_transformer.backend.tf.cross_entropy import Totals, tied_loss
 from keras_transformer.fitting.loss import Perplexity, TokenAccuracy
+from keras_transformer.fitting.terms import Term
 from keras_transformer.layers.embedding import TokenEmbedding
 
 _PARTS = 2  # Fixed, so that a seed gives the same dropout masks on any machine.
@@ -26,7 +27,7 @@ class TiedStep:
     embedding: TokenEmbedding
     metrics: tuple[keras.Metric, ...]
 
-    def __call__(self, x: Any, y: tf.Tensor, sample_weight: Any) -> tuple[list[Any], tf.Tensor]:
+    def __call__(self, x: Any, y: tf.Tensor, sample_weight: Any) -> Term:
         """Updates the logs; gives the mean loss's gradients, and the weight of its tokens."""
         y, sample_weight = map(self.model._logits_part, (y, sample_weight))
         weights = self.model.loss._weights(y, sample_weight)
@@ -36,7 +37,7 @@ class TiedStep:
         shares = tf.math.divide_no_nan(weights, items) * scale
         totals, gradients = self._over_parts((x, labels, shares))
         self._log(Totals(*(total / scale for total in totals)), items)
-        return gradients, items
+        return Term(gradients, items)
 
     def _over_parts(self, batch: Any) -> tuple[Totals, list[Any]]:
         """A loop, so that the model is traced once. Its passes overlap."""

@@ -1,59 +1,59 @@
-"""From each replica's gradients to one update of the weights, on TensorFlow.
+"""From each replica's gradients to one update: summed, accumulated and clipped exactly."""
 
-`Updates` sums, accumulates and clips them exactly. `fuse` makes the optimizer's own step leaner.
-"""
-
-from typing import Any, NamedTuple
+import collections
+from typing import Any
 
 import keras
 import tensorflow as tf
 
-from keras_transformer.backend.tf.tracing import traced_once
+from keras_transformer.errors import InputError
 from keras_transformer.fitting.callbacks import inner_optimizer
+from keras_transformer.fitting.terms import Term
+from keras_transformer.fitting.tf.fused_updates import fuse
 
 
 class Updates:
-    """Applies gradients at once, or adds several batches up first, each by its count of items."""
+    """Applies gradients at once, or adds several batches up first."""
 
     def __init__(self, model: keras.Model) -> None:
         self._model = model
         self._strategy = model.distribute_strategy
         self._batches = getattr(inner_optimizer(model.optimizer), "_batches_per_update", 1)
+        self.accumulates = self._batches > 1
         self._pending = 0
+        self._sums: dict[int, _Sums] = collections.defaultdict(lambda: _Sums(model))  # By term.
+        self._flush = tf.function(lambda: self._strategy.run(self._apply_sums), autograph=False)
         fuse(inner_optimizer(model.optimizer))
-        if self._batches > 1:
-            with self._strategy.scope():
-                self._sums = [_per_replica(weight.shape) for weight in model.trainable_weights]
-                self._items = _per_replica(())
-            self._reached = [True] * len(self._sums)
-            self._flush = tf.function(lambda: self._strategy.run(self._apply_sums), autograph=False)
 
-    def add(self, gradients: list[Any], items: tf.Tensor, is_mean: bool = True) -> None:
-        """In a replica: takes the gradients of its share of a batch that has `items` in all."""
-        # Dense, because AdamW and clipping treat repeated rows of a sparse gradient wrongly.
-        gradients = [None if g is None else tf.convert_to_tensor(g) for g in gradients]
-        if self._batches == 1:
-            self._apply(gradients)
-            return
-        self._reached = [gradient is not None for gradient in gradients]
-        self._items.assign_add(items if is_mean else 1 / self._batches)
-        for total, gradient in zip(self._sums, gradients, strict=True):
-            if gradient is not None:
-                total.assign_add(tf.cast(gradient, tf.float32) * (items if is_mean else 1.0))
+    def add(self, terms: list[Term]) -> None:
+        """In a replica: takes terms whose values are gradients. Only one, unless it accumulates."""
+        for place, term in enumerate(terms):
+            # Dense, because AdamW and clipping treat repeated rows of a sparse gradient wrongly.
+            gradients = [None if g is None else tf.convert_to_tensor(g) for g in term.value]
+            if not self.accumulates:
+                self._apply(gradients)
+            elif term.is_mean:
+                self._sums[place].add(gradients, term.items, term.items)
+            else:
+                self._sums[place].add(gradients, 1.0, 1 / self._batches)
 
     def apply_when_due(self) -> None:
         """After each batch. Decided in Python, as an all-reduce cannot sit in a `tf.cond`."""
+        if self.accumulates and not self._sums:
+            raise InputError(
+                "`gradient_accumulation_steps` needs the `train_step` of `ExactFit`, and "
+                f"'{self._model.name}' has its own. Call `super().train_step`, or do without it."
+            )
         self._pending = (self._pending + 1) % self._batches
-        if self._batches > 1 and self._pending == 0:
+        if self.accumulates and self._pending == 0:
             self._flush()
 
     def _apply_sums(self) -> None:
-        pairs = zip(self._sums, self._reached, strict=True)
-        self._apply(
-            [tf.math.divide_no_nan(total, self._items) if ok else None for total, ok in pairs]
-        )
-        for variable in (*self._sums, self._items):
-            variable.assign(tf.zeros_like(variable))
+        gradients: list[Any] = [None] * len(self._model.trainable_weights)
+        for sums in self._sums.values():
+            for at, mean in sums.take_means().items():
+                gradients[at] = mean if gradients[at] is None else gradients[at] + mean
+        self._apply(gradients)
 
     def _apply(self, gradients: list[Any]) -> None:
         optimizer = self._model.optimizer
@@ -62,13 +62,41 @@ class Updates:
         optimizer.apply(gradients, self._model.trainable_weights)
 
 
+class _Sums:
+    """One term's gradients, added up over batches.
+
+    Each term has its own, since a batch's share of the tokens is not its share of the rows.
+    """
+
+    def __init__(self, model: keras.Model) -> None:
+        self._shapes = [weight.shape for weight in model.trainable_weights]
+        self._items = _per_replica(())
+        self._by_weight: dict[int, tf.Variable] = {}  # Only the weights that the term reaches.
+
+    def add(self, gradients: list[Any], factor: Any, items: Any) -> None:
+        self._items.assign_add(items)
+        for at, gradient in enumerate(gradients):
+            if gradient is not None:
+                if at not in self._by_weight:
+                    self._by_weight[at] = _per_replica(self._shapes[at])
+                self._by_weight[at].assign_add(tf.cast(gradient, tf.float32) * factor)
+
+    def take_means(self) -> dict[int, tf.Tensor]:
+        """Starts the sums anew."""
+        means = {at: tf.math.divide_no_nan(x, self._items) for at, x in self._by_weight.items()}
+        for variable in (*self._by_weight.values(), self._items):
+            variable.assign(tf.zeros_like(variable))
+        return means
+
+
 def _per_replica(shape: Any) -> tf.Variable:
-    return tf.Variable(
-        tf.zeros(shape),
-        trainable=False,
-        synchronization=tf.VariableSynchronization.ON_READ,
-        aggregation=tf.VariableAggregation.SUM,
-    )
+    with tf.init_scope():  # It is first needed while a step is being traced.
+        return tf.Variable(
+            tf.zeros(shape),
+            trainable=False,
+            synchronization=tf.VariableSynchronization.ON_READ,
+            aggregation=tf.VariableAggregation.SUM,
+        )
 
 
 def _inspects_gradients(optimizer: keras.Optimizer) -> bool:
@@ -86,108 +114,3 @@ def _whole_on_first_replica(gradients: list[Any]) -> list[Any]:
     is_first = tf.equal(context.replica_id_in_sync_group, 0)
     sums = iter(context.all_reduce("SUM", [g for g in gradients if g is not None]))
     return [None if g is None else next(sums) * tf.cast(is_first, g.dtype) for g in gradients]
-
-
-def fuse(optimizer: Any) -> None:
-    """Gives Keras's Adam, AdamW or Muon a leaner update. Its state and config stay Keras's.
-
-    Keras builds twenty ops for each weight's Adam update, and a hundred for Muon's, which costs
-    more in tracing than the whole model does.
-    """
-    kind = type(optimizer)  # A subclass may have a rule of its own.
-    if kind in (keras.optimizers.Adam, keras.optimizers.AdamW) and not optimizer.amsgrad:
-        optimizer._backend_update_step = _Adam(optimizer)
-    elif kind is keras.optimizers.Muon and optimizer.nesterov:
-        optimizer._backend_update_step = _Muon(optimizer)
-
-
-class _Adam:
-    """Keras's update of all weights, with another step for each."""
-
-    def __init__(self, optimizer: Any) -> None:
-        self._optimizer = optimizer
-        self._terms: dict[str, dict[str, tf.Tensor]] = {}  # Of the update in hand, by device.
-
-    def __call__(self, *arguments: Any) -> None:
-        optimizer = self._optimizer
-        self._terms.clear()
-        vars(optimizer)["update_step"] = self._update_step
-        try:
-            type(optimizer)._backend_update_step(optimizer, *arguments)
-        finally:
-            vars(optimizer).pop("update_step", None)  # Another replica may have been first.
-
-    def _update_step(self, gradient: Any, variable: Any, rate: Any) -> None:
-        optimizer = self._optimizer
-        if variable.dtype != "float32" or not isinstance(gradient, tf.Tensor):
-            type(optimizer).update_step(optimizer, gradient, variable, rate)
-            return
-        device = variable.handle.device
-        if device not in self._terms:
-            self._terms[device] = self._adam_terms(tf.cast(rate, tf.float32))
-        index = optimizer._get_variable_index(variable)
-        self._update(index, tf.cast(gradient, tf.float32), variable, rate)
-
-    def _adam_terms(self, rate: tf.Tensor, prefix: str = "") -> dict[str, tf.Tensor]:
-        """The scalars that all weights share."""
-        optimizer = self._optimizer
-        betas = (getattr(optimizer, f"{prefix}beta_{order}") for order in (1, 2))
-        beta1, beta2, epsilon = (tf.cast(x, tf.float32) for x in (*betas, optimizer.epsilon))
-        step = tf.cast(optimizer.iterations, tf.float32) + 1
-        powers = {"beta1_power": beta1**step, "beta2_power": beta2**step}
-        return {"lr": rate, "beta1": beta1, "beta2": beta2, "epsilon": epsilon, **powers}
-
-    def _update(self, index: int, gradient: tf.Tensor, variable: Any, rate: Any) -> None:
-        optimizer = self._optimizer
-        self._adam(gradient, variable, optimizer._momentums[index], optimizer._velocities[index])
-
-    def _adam(self, gradient: tf.Tensor, variable: Any, momentum: Any, velocity: Any) -> None:
-        state = {"var": variable.handle, "m": momentum.handle, "v": velocity.handle}
-        tf.raw_ops.ResourceApplyAdam(**state, **self._terms[state["var"].device], grad=gradient)
-
-
-class _Muon(_Adam):
-    """Leaves tables and vectors to Adam."""
-
-    def _adam_terms(self, rate: tf.Tensor, prefix: str = "adam_") -> dict[str, tf.Tensor]:
-        return super()._adam_terms(rate * self._optimizer.adam_lr_ratio, prefix)
-
-    def _update(self, index: int, gradient: tf.Tensor, variable: Any, rate: Any) -> None:
-        muon = self._optimizer
-        momentum, velocity = muon.momentums[index], muon.adam_velocities[index]
-        if velocity is not None:
-            self._adam(gradient, variable, momentum, velocity)
-            return
-        size = 1.0 if muon.rms_rate is None else max(variable.shape) ** 0.5 * muon.rms_rate
-        rule = _Rule(muon.momentum, (muon.muon_a, muon.muon_b, muon.muon_c), muon.ns_steps, size)
-        total, update = _muon(gradient, momentum.value.value(), tf.cast(rate, tf.float32), rule)
-        muon.assign(momentum, total)
-        muon.assign_sub(variable, update)
-
-
-class _Rule(NamedTuple):
-    momentum: float
-    polynomial: tuple[float, float, float]
-    steps: int
-    size: float
-
-
-@traced_once(by_shape=True)
-def _muon(
-    gradient: tf.Tensor, momentum: tf.Tensor, rate: tf.Tensor, rule: _Rule
-) -> tuple[tf.Tensor, tf.Tensor]:
-    """The new momentum, and what to take from the weight."""
-    total = gradient + rule.momentum * momentum
-    return total, _orthogonal(gradient + rule.momentum * total, rule) * (rate * rule.size)
-
-
-def _orthogonal(matrix: tf.Tensor, rule: _Rule) -> tf.Tensor:
-    """Newton-Schulz iteration, on the smaller of the two Gram matrices."""
-    a, b, c = rule.polynomial
-    tall = matrix.shape[0] > matrix.shape[1]
-    x = matrix * (1 / (tf.norm(matrix) + 1e-7))
-    for _ in range(rule.steps):
-        gram = tf.matmul(x, x, transpose_a=tall, transpose_b=not tall)
-        factor = b * gram + c * (gram @ gram)
-        x = a * x + (x @ factor if tall else factor @ x)
-    return x

@@ -6,7 +6,6 @@ import keras
 import tensorflow as tf
 from keras import ops
 
-from keras_transformer.backend import kernels
 from keras_transformer.backend.packed import weights_in_use
 from keras_transformer.backend.tf.loops import in_pieces
 from keras_transformer.decoding.engine import at_once
@@ -49,7 +48,7 @@ class Forward:
         weights = [(weight, ops.copy(weight)) for weight in weights_in_use(self.caller.model)]
 
         def on_piece(piece: Ids) -> Outputs:
-            with keras.StatelessScope(weights, initialize_variables=False), kernels.tuned("search"):
+            with keras.StatelessScope(weights, initialize_variables=False):
                 return self.whole(piece)
 
         sizes = tf.maximum(ids.lengths, self.least)
