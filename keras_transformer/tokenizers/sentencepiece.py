@@ -8,7 +8,6 @@ import functools
 import io
 import random
 import re
-import threading
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -19,10 +18,10 @@ import sentencepiece
 from keras_transformer.errors import InputError, check_choice, check_positive
 from keras_transformer.layers.base import register
 from keras_transformer.tokenizers.base import BaseTokenizer, loaded, text_list
+from keras_transformer.tokenizers.subword_dropout import Recutter
 
 KINDS = ("bpe", "unigram", "char")
 _ASSET = "sentencepiece.model"
-_SEEDING = threading.Lock()  # SentencePiece has one seed for the whole process.
 _AS_IT_IS = {
     "normalization_rule_name": "identity",
     "add_dummy_prefix": False,
@@ -136,7 +135,7 @@ class Tokenizer(BaseTokenizer):
         if not dropout:
             return self
         twin = _Sampling(self.proto, **self._id_config(), keeps_spaces=self.keeps_spaces)
-        twin.dropout, twin.seeds = dropout, functools.partial(rng.getrandbits, 31)
+        twin.recut = Recutter(self.proto, dropout, rng)
         return twin
 
     def decode(self, rows: Iterable[Sequence[int]]) -> list[str]:
@@ -162,16 +161,10 @@ class Tokenizer(BaseTokenizer):
 
 
 class _Sampling(Tokenizer):
-    """BPE skips each merge with the probability `dropout`. For unigram that is the exponent."""
-
-    dropout: float
-    seeds: Callable[[], int]
+    recut: Callable[[list[int]], list[int]]
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
-        drawn: Any = {"enable_sampling": True, "alpha": self.dropout, "nbest_size": -1}
-        with _SEEDING:
-            sentencepiece.set_random_generator_seed(self.seeds())
-            return self._processor.encode(text_list(texts), num_threads=1, **drawn)
+        return list(map(self.recut, super().encode(texts)))
 
 
 def _parse(proto: bytes) -> sentencepiece.SentencePieceProcessor:
