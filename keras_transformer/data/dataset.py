@@ -1,5 +1,6 @@
 """Batches in the form that `model.fit` takes: `tf.data` on TensorFlow, a `PyDataset` elsewhere."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -86,13 +87,24 @@ def by_epoch(
     return data.epochs(batches, batch, seed, renamed)
 
 
-def from_position(batches: Batches, position: int, strategy: Any = None) -> Any:
-    """The endless run of epochs from `position` on. Each replica reads only its own rows."""
+def from_position(
+    batches: Batches, position: int, strategy: Any = None, end: int | None = None
+) -> Any:
+    """The endless run of epochs from `position` on. Each replica reads only its own rows.
+
+    Args:
+        end: Where the caller will stop. The last batch then repeats, so that prefetching does not
+            prepare an epoch that nobody reads.
+    """
+
+    def at(number: int, *shard: int) -> Batch:
+        return batches.at(min(position + number, end - 1) if end else position + number, *shard)
+
     if not HAS_TF_DATA:
-        return (batches.at(position + step) for step in range(2**62))
+        return (at(number) for number in itertools.count())
     from keras_transformer.data.tf import data
 
-    return data.endless(batches, position, strategy)
+    return data.endless(batches, at, strategy)
 
 
 class EpochDataset(keras.utils.PyDataset):

@@ -55,12 +55,17 @@ class Budget:
     def eval_steps(self) -> int:
         return self.recipe.eval_steps or min(max(self.steps_in(1), 100), 5000)
 
+    @property
+    def steps(self) -> int | None:
+        """None for a budget in minutes."""
+        unit, amount = self.recipe.budget
+        return {"steps": int(amount), "epochs": self.steps_in(amount)}.get(unit)
+
     def spent(self, progress: Progress) -> float:
         """From 0 to 1."""
-        unit, amount = self.recipe.budget
-        if unit == "minutes":
-            return min(progress.seconds / 60 / amount, 1.0)
-        return min(progress.step / (amount if unit == "steps" else self.steps_in(amount)), 1.0)
+        if self.steps is None:
+            return min(progress.seconds / 60 / self.recipe.budget[1], 1.0)
+        return min(progress.step / self.steps, 1.0)
 
     def out_of_patience(self, progress: Progress) -> bool:
         return progress.stale >= (self.recipe.patience or math.inf)

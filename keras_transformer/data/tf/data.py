@@ -1,5 +1,8 @@
 """NumPy batches as `tf.data` datasets, which prefetch them and share them among replicas."""
 
+import atexit
+import gc
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +12,52 @@ import tensorflow as tf
 from keras_transformer.data.batching import Batch, Batches
 
 _PREFETCHED = 4
+_QUIET_SECONDS = 0.05
+
+
+class _Background:
+    """Makes it safe for `tf.data` to run our Python on its own threads.
+
+    Destroying an iterator waits for its thread, and that wait never ends in two cases:
+
+    - Python is shutting down, and has stopped the thread in the middle of a call. So at exit,
+      calls in progress may finish, and no new ones begin.
+    - The thread itself collects a forgotten iterator as garbage. So none is collected in a call.
+    """
+
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._calls, self._closed, self._collects = 0, False, False
+        atexit.register(self._close)
+
+    def call(self, function: Callable[..., Batch], *arguments: int) -> Batch:
+        with self._changed:
+            self._changed.notify_all()
+            if self._closed:
+                raise StopIteration
+            if not self._calls:
+                self._collects = gc.isenabled()
+                gc.disable()
+            self._calls += 1
+        try:
+            return function(*arguments)
+        finally:
+            with self._changed:
+                self._changed.notify_all()
+                self._calls -= 1
+                if self._collects and not self._calls:
+                    gc.collect(0)  # Or else a collection, perhaps a full one, would now be due.
+                    gc.enable()
+
+    def _close(self) -> None:
+        with self._changed:
+            self._closed = True
+            # A thread goes on asking until its buffer is full.
+            while self._changed.wait(_QUIET_SECONDS) or self._calls:
+                pass
+
+
+_background = _Background()
 
 
 def epochs(
@@ -23,8 +72,8 @@ def epochs(
     return _loaded(keys, batch, batches.inputs, arrange)
 
 
-def endless(batches: Batches, position: int, strategy: Any) -> Any:
-    """The batches from `position` on, of which each replica gets its own shard."""
+def endless(batches: Batches, at: Callable[..., Batch], strategy: Any) -> Any:
+    """`at(number, shard, shards)` for each number, of which each replica gets its own shard."""
 
     def for_worker(context: tf.distribute.InputContext) -> tf.data.Dataset:
         replicas = context.num_replicas_in_sync
@@ -32,7 +81,7 @@ def endless(batches: Batches, position: int, strategy: Any) -> Any:
 
         def batch(count: int) -> Batch:  # A worker's replicas take consecutive elements.
             replica = context.input_pipeline_id * local + count % local
-            return batches.at(position + count // local, replica, replicas)
+            return at(count // local, replica, replicas)
 
         return _loaded(tf.data.Dataset.counter(), batch, batches.inputs)
 
@@ -48,7 +97,7 @@ def _loaded(
     arrange: Callable[..., Any] = lambda *batch: batch,
 ) -> tf.data.Dataset:
     def flat(*key: np.ndarray) -> tuple[np.ndarray, ...]:
-        inputs, labels = batch(*map(int, key))
+        inputs, labels = _background.call(batch, *map(int, key))
         return *(inputs[name] for name in names), labels
 
     @tf.autograph.experimental.do_not_convert
