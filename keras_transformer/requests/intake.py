@@ -65,7 +65,7 @@ class Intake:
     ) -> None:
         self.replay, self.tokenizer, self.instruction = replay, tokenizer, instruction
         reads_text = replay.source.takes_ids and len(replay.source.inputs) == 1
-        self.source_tokenizer = (source_tokenizer or tokenizer) if reads_text else None
+        self.source_tokenizer: Any = (source_tokenizer or tokenizer) if reads_text else None
         self.translates = reads_text and tokenizer is not None
         table = replay.max_target_length
         self.output_limit = table and table - len(instruction)

@@ -38,13 +38,13 @@ class Passages:
     def request(self, rows: Request) -> Request:
         """A row for each sentence, with its own row's settings."""
         ledger, cut, strings = self._ledger, self._cut, self._strings
-        settings = rows.max_length, rows.length_penalty, rows.n_best
+        settings = {x: getattr(rows, x) for x in ("max_length", "length_penalty", "n_best")}
         counts = cut.totals(ledger.xp.ones_like(cut.owners))
         return Request(
             Text(self._sentences),
             None if rows.target is None else self._for_the_first(rows.target),
             cut.for_each(rows.seed) + cut.places * _SEED_STRIDE,
-            *(None if setting is None else cut.for_each(setting) for setting in settings),
+            **{name: cut.for_each(x) for name, x in settings.items() if x is not None},
             # A row's sentences share that row's floor of work.
             crowd=cut.for_each(counts) * ledger.xp.maximum(ledger.count, MERGED_ROWS),
             sent=strings.sizes(strings.replace(self._sentences, "\ufffd", "?")),
