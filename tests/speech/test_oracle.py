@@ -1,5 +1,6 @@
 """Whisper against transformers: a tiny random checkpoint, and the smallest real one."""
 
+import os
 import runpy
 import shutil
 import subprocess
@@ -47,14 +48,11 @@ def test_a_random_checkpoint_gives_the_same_logits_and_tokens(choices, tmp_path)
 
 
 @pytest.mark.tensorflow
-@pytest.mark.skipif(not shutil.which("espeak-ng"), reason="needs espeak-ng")
+@pytest.mark.skipif(not (shutil.which("espeak-ng") or "CI" in os.environ), reason="needs espeak-ng")
 def test_the_example_writes_what_transformers_writes(tmp_path, monkeypatch):
     transformers, name = pytest.importorskip("transformers"), "openai/whisper-tiny"
-    try:
-        processor = transformers.AutoProcessor.from_pretrained(name)
-        theirs = transformers.WhisperForConditionalGeneration.from_pretrained(name)
-    except OSError:
-        pytest.skip("needs the hub")
+    processor = transformers.AutoProcessor.from_pretrained(name)
+    theirs = transformers.WhisperForConditionalGeneration.from_pretrained(name)
     monkeypatch.chdir(tmp_path)
     said = {"en-us": "My sister is waiting for you.", "es": "Mañana vamos a la playa."}
     for voice, text in said.items():
