@@ -26,6 +26,11 @@ def number_pairs(count, seed=0):
     return [(" ".join(run), " ".join(NUMBERS[word] for word in run)) for run in runs]
 
 
+def whole(texts):
+    """What `translate` makes of a random model's bytes."""
+    return [text.replace("\ufffd", "") for text in texts]
+
+
 def small_config(**changes):
     shape = {"encoder_layers": 1, "decoder_layers": 1, "d_model": WIDTH, "num_heads": 2}
     return kt.TransformerConfig.preset("tiny", **{**shape, "ff_dim": 32, "dropout": 0, **changes})

@@ -42,7 +42,8 @@ def test_a_backend_loads_translates_trains_and_resumes_without_tensorflow(
     ids = support.padded_ids([5, 2])
     np.save(tmp_path / "ids.npy", ids)
     translator.save(tmp_path / "from_tensorflow.keras")
-    command = runs.command(tmp_path, "--dev-pairs", tmp_path / "pairs.tsv", "--metric", "loss")[2:]
+    dev = ["--dev-pairs", tmp_path / "pairs.tsv", "--no-hold-out-dev"]
+    command = runs.command(tmp_path, *dev, "--metric", "loss")[2:]
     variables = {"KERAS_BACKEND": backend, "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
     done = support.python("-c", WITHOUT_TENSORFLOW, *command, cwd=tmp_path, **variables)
 

@@ -30,6 +30,31 @@ WRITTEN = {
     ),
     "Today:\n  - Open the door.\n  - Sit down.": r"Hoy:\n  - [\w ]+ puerta\.\n  - \w+\.",
 }
+# What once went wrong, with status 0.
+MENDED = {
+    "Is Tom Canadian?": r"¿.* canadiense\?",
+    "I met François yesterday.": r"Ayer .* François\.",
+    "My broth\xader is a teach&shy;er.": r"Mi hermano es \w+\.",
+    "Hello.<br><br>The dog runs.": r"Hola\.<br><br>El perro corre\.",
+    "<!-- A note. Keep it. -->": r"<!-- A note\. Keep it\. -->",
+    "See https://example.org/a?x[]=1&y=2 now.": r".* https://example\.org/a\?x\[]=1&y=2 .*",
+    "See #niño now.": r".* #niño .*",
+    "I like 1️⃣.": r"Me gusta .*1️⃣\.",
+    "I ran 5 km.": r"Corrí 5 km\.",
+    "It costs $1,249.50.": r"Cuesta \$1\.249,50\.",
+    "| The dog | The house |": r"\| El perro \| La casa \|",
+    "I cannot find the book '%s'.": r"No puedo .* libro '%s'\.",
+    "I can't go.": r"No puedo ir\.",
+    "I use Yahoo! Mail.": r"Uso Correo Yahoo\.",
+    "I like the cafe\u0301.": r"Me gusta la cafetería\.",
+    "Where is the Acme Inc.?": r"¿Dónde está la Acme S\.A\.\?",
+}
+TERMS = {
+    "can": "lata",
+    "Yahoo! Mail": "Correo Yahoo",
+    "Acme Inc.": "Acme S.A.",
+    "café": "cafetería",
+}
 
 
 @pytest.fixture(scope="module")
@@ -58,6 +83,13 @@ def test_it_takes_text_as_people_write_it(exported):
     assert not answers["status"].any()
     for answer, pattern in zip(answers["text"], WRITTEN.values(), strict=True):
         assert re.fullmatch(pattern, answer.decode())
+
+
+@pytest.mark.filterwarnings("error::keras_transformer.DataWarning")
+def test_names_units_markup_and_terms_come_through(model):
+    answers = model.translate(list(MENDED), glossary=TERMS, number_format=("1,234.5", "1.234,5"))
+    for answer, pattern in zip(answers, MENDED.values(), strict=True):
+        assert re.fullmatch(pattern, answer)
 
 
 def test_it_is_small_and_its_card_credits_the_data():

@@ -42,6 +42,7 @@ TEXT_STEPS = {
     "match_case": "answer capitals in capitals, and Title Case in Title Case",
     "protect_spans": "bring numbers, addresses and tags through; needs training with --augment",
 }
+OF_SPANS = ("number_format", "source_letters")
 _COLUMNS = "names, languages, or numbers from 1"
 _ENCODING = "default: UTF-8, or what a BOM says"
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "\\": "\\"}
@@ -86,6 +87,10 @@ def add_model(parser: argparse.ArgumentParser, several: bool = False) -> None:
         group.add_argument(flag(name), action=argparse.BooleanOptionalAction, help=words)
     words = "read a special token in the input, such as <|im_end|>, as that token and not as text"
     group.add_argument("--special-tokens", action=argparse.BooleanOptionalAction, help=words)
+    words = "1234.5 as the source writes it and as the target does, such as 1,234.5 1.234,5"
+    group.add_argument("--number-format", nargs=2, metavar=("FROM", "TO"), help=words)
+    words = 'the source\'s letters beyond a to z, such as äöüß or ""; names with others are kept'
+    group.add_argument("--source-letters", metavar="LETTERS", help=words)
     words = "a table of source terms and the target terms that they must become"
     group.add_argument("--glossary", metavar="F", help=words)
     group.add_argument("--glossary-columns", nargs=2, metavar=("A", "B"), help=_COLUMNS)
@@ -102,7 +107,7 @@ def add_speech(parser: argparse.ArgumentParser) -> None:
 
 def decoding_options(arguments: argparse.Namespace) -> dict[str, Any]:
     options = given(
-        arguments, [*_DECODING, *SPEECH, *TEXT_STEPS, "n_best", "stop", "special_tokens"]
+        arguments, [*_DECODING, *SPEECH, *TEXT_STEPS, *OF_SPANS, "n_best", "stop", "special_tokens"]
     )
     if arguments.glossary is not None:
         options["glossary"] = _glossary(arguments)

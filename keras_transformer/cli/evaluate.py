@@ -128,6 +128,7 @@ def _report(scores: dict[str, Any]) -> str:
     lines = [
         f"{_METRICS[key]} {scores[key]:6.2f}  {scores[f'{key}_signature']}" for key in _METRICS
     ]
+    lines += [f"Exact matches {scores['exact']:.1f}%"] if "exact" in scores else []
     lines.append(f"on {scores['sentences']:,} sentences")
     if other := scores.get("compare"):
         lines.append(f"{other['model']}, with the p-value of sacreBLEU's paired bootstrap:")

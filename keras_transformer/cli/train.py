@@ -81,8 +81,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     recipe.add_argument(
         "--separate-vocabularies", action="store_true", default=None, help="one for each side"
     )
-    words = "drop repeats, copies, absurd lengths and dev sentences from the corpus"
+    words = "drop repeats, copies and absurd lengths from the corpus"
     recipe.add_argument("--clean", action=argparse.BooleanOptionalAction, help=words)
+    words = "leave out the pairs whose source is a dev sentence (default: on)"
+    recipe.add_argument("--hold-out-dev", action=argparse.BooleanOptionalAction, help=words)
     made = parser.add_argument_group("pairs that a model makes; a repeated MODEL is an ensemble")
     for name, (destination, metavar, words) in _SYNTHETIC.items():
         action = "append" if metavar == "MODEL" else _Once
@@ -120,6 +122,5 @@ def _settings(kt: Any, arguments: argparse.Namespace) -> tuple[Any, Any]:
     else:
         config = kt.TransformerConfig.preset(arguments.preset or "tiny")
         recipe = kt.Recipe.preset(arguments.preset or default)
-    open_choices = {name: "auto" for name in _CHOICES if getattr(recipe, name) is None}
-    flags = given(arguments, [*_BUDGET, *_RECIPE, *_CHOICES, "clean", "separate_vocabularies"])
-    return config, recipe.replace(**open_choices | flags)
+    switches = [*_CHOICES, "clean", "hold_out_dev", "separate_vocabularies"]
+    return config, recipe.replace(**given(arguments, [*_BUDGET, *_RECIPE, *switches]))

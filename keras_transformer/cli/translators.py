@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from keras_transformer.cli.arguments import TEXT_STEPS, decoding_options, flag
+from keras_transformer.cli.arguments import OF_SPANS, TEXT_STEPS, decoding_options, flag
 from keras_transformer.cli.startup import library
 from keras_transformer.errors import InputError
 from keras_transformer.paths import BLUEPRINT, local_path, model_export
@@ -106,7 +106,7 @@ def _export(path: Path, options: dict[str, Any], hears: bool) -> tuple[Replies, 
     runtime.must_write_text(path, card, hears)
     fixed = card["decoding"]
     loads_back = (path / BLUEPRINT).is_file()
-    steps = [name for name in (*TEXT_STEPS, "glossary") if name in options]
+    steps = [name for name in (*TEXT_STEPS, *OF_SPANS, "glossary") if name in options]
     if any(options[name] != fixed.get(name, False) for name in steps) and loads_back:
         # The graph has its steps on text built in, and the model behind it has not.
         return _model([str(path)], fixed | options, None, hears)

@@ -49,6 +49,13 @@ class DecodingOptions(SpeechOptions, TextOptions):
         source_scripts: Those of the source's language, such as `("Latin",)`. With `protect_spans`,
             words in any other come through unchanged.
         source_signs: Its punctuation and symbols, as one string. Any others come through likewise.
+        source_letters: Its letters beyond a to z. A name with any other, such as "Zoë", comes
+            through likewise. By default, those of the model's vocabulary.
+        left_to_model: Kinds of span, and of case, that the model reads and rewrites by itself,
+            such as `("times", "title_case")`.
+        number_format: How the source and the target write 1234.5, such as `("1,234.5",
+            "1.234,5")`. A protected number gets the target's separators in place of its own.
+            `train` learns this and the four above from its corpus.
         glossary: A dict from source terms, in any case, to the target terms that they must become.
             It needs `protect_spans`.
         temperature: Divides log-probabilities before sampling. 0 is greedy search, whatever the

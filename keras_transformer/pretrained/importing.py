@@ -1,9 +1,11 @@
 """From a checkpoint in transformers' format to a `Seq2Seq`."""
 
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import babel
 import keras
 
 from keras_transformer.backend.tensors import Tensor
@@ -55,6 +57,7 @@ def import_pretrained(
         name_or_folder: A name on the Hugging Face Hub, or a folder that transformers saved.
         prefix: Stored in the model and put before every source: a T5 task such as
             `"translate English to German: "`, or a Marian language tag such as `">>fra<<"`.
+            Marian, and T5 with a prefix that asks for a language, get `split_sentences`.
         language, task: Whisper's defaults; see `DecodingOptions`.
         special_tokens: Whether the model reads a special token that is typed in a text, such as
             `<|im_end|>`, as that token by default. Leave it off if others write the text.
@@ -79,7 +82,8 @@ def import_pretrained(
 
 def _build(checkpoint: Checkpoint, family: _Family, prefix: str) -> Seq2Seq:
     config, generation = checkpoint.config, family.generation(checkpoint)
-    decoding = generation.options()
+    splits = _translates(config["model_type"], prefix)
+    decoding = generation.options().replace(split_sentences=splits)
     tokenizers = family.tokenizers(checkpoint, generation, prefix)
 
     names = NameTable(checkpoint.tensors())
@@ -88,6 +92,16 @@ def _build(checkpoint: Checkpoint, family: _Family, prefix: str) -> Seq2Seq:
     model = Seq2Seq(inputs, logits, name=config["model_type"], decoding=decoding, **tokenizers)
     names.assign(model)
     return model
+
+
+def _translates(model_type: str, prefix: str) -> bool:
+    """Such a model has learned single sentences, and would drop most of a paragraph.
+
+    "translate English to SQL" names no language. MADLAD, a T5, takes a tag such as "<2de>".
+    """
+    known = {text.lower() for pair in babel.Locale("en").languages.items() for text in pair}
+    task = re.search(r"translate (?:.* )?(?:in)?to (\w+)|<2([a-z]+)", prefix.lower())
+    return model_type == "marian" or bool(task and (task[2] or task[1] in known))
 
 
 def _family(config: Settings) -> _Family | None:

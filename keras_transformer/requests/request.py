@@ -7,19 +7,21 @@ models: their `Intake`, and any `Step`s that rewrite a request.
 """
 
 import dataclasses
+import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from keras import tree
 
-from keras_transformer.backend.tensors import Tensor
+from keras_transformer.backend.tensors import Tensor, library_of
 from keras_transformer.decoding.engine import Job
 from keras_transformer.decoding.search.loop import Outcome
 from keras_transformer.decoding.search.task import IMPOSSIBLE, SearchOptions, is_possible
 from keras_transformer.requests.intake import Intake
 from keras_transformer.requests.limits import Limits, allowed_lengths, work
 from keras_transformer.requests.options import RequestOptions
-from keras_transformer.requests.reading import Arrays, TextReader
+from keras_transformer.requests.reading import Arrays, Text, TextReader
 from keras_transformer.requests.rows import Ids, Ledger
 from keras_transformer.requests.stops import with_stops_kept, written
 from keras_transformer.requests.strings import Strings
@@ -88,13 +90,31 @@ class Pipeline:
     engine: CallsEngine
 
     def answer(self, request: Request, options: RequestOptions, as_text: bool) -> Answer:
-        request, ways_back = self.rewritten(request, options)
-        job, own_lengths, ledger = self.prepare(request, options)
+        seen, ways_back = self.rewritten(request, options)
+        job, own_lengths, ledger = self.prepare(seen, options)
         outcome = self.engine.search(job, self.intake.search_options(options), own_lengths)
         answer = self.conclude(job, outcome, ledger, options, as_text)
         for way_back in reversed(ways_back):
             answer = way_back(answer)
-        return answer
+        return self.mended(answer, request) if as_text else answer
+
+    def mended(self, answer: Answer, request: Request) -> Answer:
+        """Without the U+FFFD of bytes that spell no character, unless the row itself held one."""
+        strings, xp, shape = self.strings, library_of(answer.status), answer.outputs.shape
+        outputs = xp.reshape(answer.outputs, [-1])
+        whole = xp.reshape(strings.replace(outputs, "\ufffd", ""), [-1, shape[1]])
+        whole = strings.where(self.holds_bad_bytes(request), answer.outputs, whole)
+        # An output that was cut in a character has said so already.
+        lost = (whole != answer.outputs)[:, 0] & ~answer.truncated[:, 0]
+        lost &= answer.status == int(Status.OK)
+        status = xp.where(lost, int(Status.UNKNOWN_TEXT), answer.status)
+        return answer._replace(outputs=whole, status=status)
+
+    def holds_bad_bytes(self, request: Request) -> Any:
+        """`[batch, 1]`: whether a row has U+FFFD, or what is read as that, in any of its texts."""
+        texts = (part.strings for part in request[:2] if isinstance(part, Text))
+        found = (self.strings.finds(self.strings.repair(x), "\ufffd")[:, None] for x in texts)
+        return functools.reduce(operator.or_, found, False)
 
     def rewritten(self, request: Request, options: RequestOptions) -> tuple[Request, list[Any]]:
         """The request as the model is to see it, and each step's way back."""

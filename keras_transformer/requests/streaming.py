@@ -30,6 +30,7 @@ class Stream:
         self, pipeline: Pipeline, runner: Runner, request: Request, options: RequestOptions
     ) -> None:
         self._pipeline, self._runner, self._options = pipeline, runner, options
+        self._request = request
         seen, _ = pipeline.rewritten(request, options)
         # A text that a step rewrites comes in one piece: only a whole answer can be written back.
         self._at_once = seen is not request and list(seen.source[0]) != list(request.source[0])
@@ -62,7 +63,7 @@ class Stream:
                 if state.unfinished[0]:
                     yield self._settled_text(state)
         answer = self._pipeline.conclude(job, outcome, self._ledger, options, as_text=True)
-        (self.reply,) = answer.replies()
+        (self.reply,) = self._pipeline.mended(answer, self._request).replies()
         yield self.reply.translations[0].text
 
     def _settled_text(self, state: State) -> str:
@@ -72,6 +73,8 @@ class Stream:
         if tokens.size < len(tokenizer.target_start):  # Only a whole opening is hidden.
             return ""
         text = written(tokens, tokenizer, self._pipeline.strings, stops)[0, 0].decode()
+        if not np.any(self._pipeline.holds_bad_bytes(self._request)):
+            text = text.replace("\ufffd", "")
         return _before_any_stop(text.rstrip("\ufffd"), stops)  # U+FFFD may be half a character.
 
 

@@ -6,6 +6,7 @@ bytes in both, here in a NumPy array of objects.
 
 import functools
 import itertools
+import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -125,6 +126,14 @@ class Strings:
         """`pattern` must mean the same to the `regex` library and to TensorFlow's RE2."""
         replace = compiled(pattern).sub
         return np.array([replace(by, text.decode()).encode() for text in texts], object)
+
+    def replace_each(self, texts: Tensor, rules: Iterable[tuple[str, str]]) -> Tensor:
+        """Each pattern in turn, by its replacement."""
+        return functools.reduce(lambda texts, rule: self.replace(texts, *rule), rules, texts)
+
+    def composed(self, texts: Tensor) -> Tensor:
+        """In Unicode's form NFC."""
+        return np.array([unicodedata.normalize("NFC", x.decode()).encode() for x in texts], object)
 
     def split(self, texts: Tensor, at: str, most: int) -> tuple[Tensor, Tensor]:
         """The pieces of all rows, up to `most` of each, and the row that each piece is from."""

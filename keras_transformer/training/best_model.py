@@ -89,7 +89,7 @@ class BestModel:
         if not self._dev_pairs:
             return {}
         scores = self._scores(self._dev_pairs, beam_size=1)
-        return {"val_bleu": scores["bleu"], "val_chrf": scores["chrf"]}
+        return {f"val_{name}": scores[name] for name in ("bleu", "chrf", "exact") if name in scores}
 
     def _scores(self, pairs: list[tuple[str, str]], **options: Any) -> dict[str, float]:
         sources, references = zip(*pairs, strict=True)

@@ -12,7 +12,7 @@ import keras
 
 from keras_transformer.backend.tensors import nested_layers
 from keras_transformer.data.batching import Batches
-from keras_transformer.data.corpus.flaws import Flaws
+from keras_transformer.data.corpus.flaws import Flaws, selected
 from keras_transformer.data.corpus.pairs import Corpus, as_pairs, column_names
 from keras_transformer.data.token_store import TokenStore
 from keras_transformer.errors import InputError
@@ -88,15 +88,24 @@ def held_to_its_text(
 
 
 def inspected(
-    pairs: Pairs, dev_pairs: Pairs | None, clean: bool, say: Callable[[str], None]
+    pairs: Pairs, dev_pairs: Pairs | None, recipe: Recipe, say: Callable[[str], None]
 ) -> Pairs:
-    """Reports the corpus's flaws; with `clean`, gives it without them."""
+    """Reports the corpus's flaws, and gives it without those that the recipe leaves out."""
     flaws = Flaws(pairs, dev_pairs or ())
-    if report := flaws.report():
-        say(f"{report} {'They are dropped.' if clean else '--clean drops them.'}")
-    if clean and report and not flaws.sound.any():
-        raise InputError(f"--clean leaves nothing to train on. {report}")
-    return Corpus(lambda: flaws.without(pairs), "clean pairs") if clean else pairs
+    if not (report := flaws.report()):
+        return pairs
+    if recipe.clean:
+        kept, fate = flaws.sound, "They are left out."
+    elif recipe.hold_out_dev and flaws.in_dev.any():
+        kept, fate = ~flaws.in_dev, "Those with a dev sentence are left out; --clean drops all."
+    else:
+        say(f"{report} --clean drops them.")
+        return pairs
+    if not kept.any():
+        cause = "--clean" if recipe.clean else "Holding out the dev set (--no-hold-out-dev)"
+        raise InputError(f"{cause} leaves nothing to train on. {report}")
+    say(f"{report} {fate}")
+    return Corpus(lambda: selected(pairs, kept), "training pairs")
 
 
 def batches_for(pairs: Pairs, model: Seq2Seq, recipe: Recipe, name: str) -> Batches:
@@ -111,7 +120,7 @@ def batches_for(pairs: Pairs, model: Seq2Seq, recipe: Recipe, name: str) -> Batc
         *arguments,
         recipe.seed,
         f"{name} pairs",
-        own_scripts=model.decoding.source_scripts if recipe.augment else None,
+        augment=model.decoding.spans if recipe.augment else None,
         subword_dropout=recipe.subword_dropout,
     )
 

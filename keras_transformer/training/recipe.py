@@ -13,7 +13,7 @@ from keras_transformer.fitting.schedule import WarmupSchedule
 from keras_transformer.tokenizers.sentencepiece import KINDS
 
 BUDGETS = ("epochs", "steps", "minutes")
-CHOICES, AUTO = ("augment", "split_sentences"), "auto"  # Those may be left to the run.
+CHOICES, AUTO = ("augment", "split_sentences", "hold_out_dev"), "auto"  # May be left to the run.
 
 _PAPER = {"vocab_size": 32_000, "batch_tokens": 5000, "accumulation": 5, "schedule": "inverse_sqrt"}
 _TINY = {
@@ -52,10 +52,11 @@ class Recipe:
         clean: Drops the pairs that a run reports: repeats, copies of the source, absurd ratios of
             length, and those whose source is a dev sentence.
         augment: Mixes typos, dropped stops, invented names, tags and placeholders into the pairs,
-            anew for each epoch, and gives the model `protect_spans` and `match_case`. `"auto"`
-            does so if the corpus is one of translated sentences. With `"auto"` or None, a resumed
-            run and a model to start from keep what they had.
-        split_sentences: Gives the model that decoding option. `"auto"` and None are as above.
+            anew for each epoch, and gives the model `protect_spans` and `match_case`. With None
+            or `"auto"`, a new run does so if its corpus is one of translations, and a resumed run
+            keeps what it had. So does a model to start from, unless the corpus is of another task.
+        split_sentences: Gives the model that decoding option. None and `"auto"` are as above.
+        hold_out_dev: Leaves out the pairs whose source is a dev sentence. A new run does.
         subword_dropout: Cuts words into other pieces in each epoch. For BPE it is the probability
             of skipping a merge, such as 0.05; for unigram, the exponent on a cut's probability.
         batch_tokens: Tokens on either side of a batch, over all devices.
@@ -92,6 +93,7 @@ class Recipe:
     clean: bool = False
     augment: bool | str | None = None
     split_sentences: bool | str | None = None
+    hold_out_dev: bool | str | None = None
     subword_dropout: float = 0.0
     batch_tokens: int = 1536
     accumulation: int = 1

@@ -17,7 +17,7 @@ _BAR_WIDTH = 20
 _CURVES = {
     "Loss per token": ("loss", "val_loss"),
     "Accuracy per token": ("accuracy", "val_accuracy"),
-    "Dev score": ("val_bleu", "val_chrf"),
+    "Dev score": ("val_bleu", "val_chrf", "val_exact"),
     "Learning rate": ("learning_rate",),
 }
 
@@ -54,7 +54,7 @@ class ProgressBar:
 
 def summary(row: Row) -> str:
     shown = {"loss": ".3f", "accuracy": ".3f", "val_loss": ".3f", "val_perplexity": ".2f"}
-    shown.update(val_bleu=".1f", val_chrf=".1f")
+    shown.update(val_bleu=".1f", val_chrf=".1f", val_exact=".1f")
     figures = (f"{name} {row[name]:{form}}" for name, form in shown.items() if name in row)
     return f"Step {row['step']}, epoch {row['epoch']:.1f}: {'  '.join(figures)}"
 

@@ -44,6 +44,7 @@ from keras_transformer.training.recipe import Recipe
 from keras_transformer.training.reports import ProgressBar, show
 from keras_transformer.training.supervisor import Outputs, Stopped, Supervisor
 from keras_transformer.training.synthetic import Lines, Model, Synthesis
+from keras_transformer.translation.evidence import Sample, sample_of
 
 DEV_SENTENCES = 2000  # Those that are translated at each evaluation.
 
@@ -224,8 +225,8 @@ class _Run:
         return preparation.first_of(self.dev or (), DEV_SENTENCES)
 
     @functools.cached_property
-    def _sample(self) -> list[tuple[str, str]]:
-        return text_steps.sample_of(self.corpus, self.data["train"]["pairs"])
+    def _sample(self) -> Sample:
+        return sample_of(self.corpus)
 
     @property
     def _metric(self) -> str:
@@ -252,7 +253,7 @@ class _Run:
         self._say(f"The run in {self.folder} is already finished, at step {step}.")
 
     def _train(self, callbacks: Sequence[keras.callbacks.Callback]) -> None:
-        sample = self._sample if self.recipe.augment else []  # Of the pairs as they were given.
+        sample = self._sample if self.recipe.augment else None  # Of the pairs as they were given.
         self.corpus = self._prepared_corpus()
         model = self._model()
         model.decoding = text_steps.with_steps(self.recipe, model.decoding, sample)
@@ -274,8 +275,9 @@ class _Run:
         self._on_chief(outputs.best.save if outputs else lambda: None)
 
     def _prepared_corpus(self) -> Any:
-        pairs = preparation.inspected(self.corpus, self.dev, self.recipe.clean, self._say)
-        return self.synthesis.corpus(pairs, self.folder, self._on_chief, self._say)
+        pairs = preparation.inspected(self.corpus, self.dev, self.recipe, self._say)
+        held_out = (self.recipe.hold_out_dev and self.dev) or ()
+        return self.synthesis.corpus(pairs, held_out, self.folder, self._on_chief, self._say)
 
     def _model(self) -> Seq2Seq:
         recipe, strategy = self.recipe, self.cluster.strategy
@@ -329,7 +331,7 @@ class _Run:
             f"{self._size(batches)} ({len(batches):,} batches an epoch), with a vocabulary "
             f"of {model.tokenizer.vocab_size:,}, on {self.cluster.replicas} device(s)."
         )
-        if words := text_steps.announcement(self.recipe):
+        if words := text_steps.announcement(self.recipe, model.decoding):
             self._say(words)
         if progress.step:
             self._say(f"Resuming from step {progress.step}")

@@ -132,9 +132,10 @@ class Supervisor(keras.callbacks.Callback):
         if self._outputs:
             self._outputs.best.take_weights()
             scores = self._outputs.best.dev_scores()
-        names = ("val_bleu", "val_chrf")
-        present, *values = self._cluster.total([bool(scores), *(scores.get(n, 0) for n in names)])
-        return dict(zip(names, map(float, values), strict=True)) if present else {}
+        names = ("val_bleu", "val_chrf", "val_exact")
+        totals = self._cluster.total([x for n in names for x in (n in scores, scores.get(n, 0))])
+        found = zip(names, totals[::2], totals[1::2], strict=True)
+        return {name: float(value) for name, present, value in found if present}
 
     def _report(self, is_best: bool) -> None:
         if not (outputs := self._outputs):

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from keras_transformer.data.corpus.flaws import bare
 from keras_transformer.data.corpus.forms import open_side
 from keras_transformer.data.corpus.lines import nfc
 from keras_transformer.data.corpus.reader import File
@@ -88,17 +89,23 @@ class Synthesis:
         return read
 
     def corpus(
-        self, pairs: Pairs, folder: Path, on_chief: OnChief, say: Callable[[str], None]
+        self, pairs: Pairs, dev: Pairs, folder: Path, on_chief: OnChief, say: Callable[[str], None]
     ) -> Pairs:
-        """The pairs to train on. Translations are kept in the run's `folder` as they are made."""
+        """The pairs to train on. Translations are kept in the run's `folder` as they are made.
+
+        Lines that are sentences of the `dev` pairs are left out.
+        """
         if not self.record:
             return pairs
         store, parts = folder / _FOLDER, [pairs]
+        held_out = {bare(text) for pair in dev for text in pair}
+        more = (line for line in self._sources() if bare(line) not in held_out)
+        targets = (line for line in self._targets() if bare(line) not in held_out)
         if self._teacher is not None:
-            sources = itertools.chain((source for source, _ in pairs), self._sources())
+            sources = itertools.chain((source for source, _ in pairs), more)
             parts = [self._teacher.pairs(sources, store, on_chief, say)]
         if self._reverse is not None:
-            made = self._reverse.pairs(self._targets(), store, on_chief, say)
+            made = self._reverse.pairs(targets, store, on_chief, say)
             parts.append((BACK_TRANSLATED + source, target) for target, source in made)
         return Spool(itertools.chain(*parts))
 

@@ -4,8 +4,8 @@ Each change is a small function with a probability. They teach what `placeholder
 `case.py` will give the model, and what no rule can mend: typos, missing stops and rare names.
 """
 
+import dataclasses
 import random
-import string
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import regex
@@ -13,41 +13,54 @@ import regex
 from keras_transformer.requests.strings import compiled
 from keras_transformer.translation import spans
 from keras_transformer.translation.alignment import Lexicon
-
-Pair = tuple[str, str]
+from keras_transformer.translation.evidence import Pair, scripts_of
+from keras_transformer.translation.typos import invented, with_a_typo
 
 _LONGEST = 1000  # Characters on a side. A longer pair is left as it is.
 _UNNUMBERED = 0x10F000  # Until all placeholders are in, each has a private character as its number.
 _ANY_UNNUMBERED = regex.compile("[\U0010f000-\U0010fffd]")
 _SHAPES = ("0", "00", "00", "000", "0000", "00:00", "0.0", "0,000", "$00", "$0,000.00", "00%")
 _STOP = regex.compile(r"\s*[.。।]$")
+_NOT_PLAIN = regex.compile(r"[^A-Za-z ,.?!']|\.[A-Za-z]")
 _NAME = regex.compile(r"\p{Lu}\p{Ll}{2,}")
-_KEYBOARD = "qwertyuiop asdfghjkl zxcvbnm"
 
 
 class _Side:
     """A sentence as `gaps[0] + words[0] + gaps[1] + ... + gaps[-1]`. A span counts as a word."""
 
-    def __init__(self, text: str, pattern: regex.Pattern) -> None:
-        pieces = pattern.split(text)
+    def __init__(self, text: str, own: spans.Spans) -> None:
+        pieces = compiled(own.pattern_with_words).split(own.tied_text(text))
         self.gaps, self.spans, words = pieces[::3], pieces[1::3], pieces[2::3]
         self.words = [span or word for span, word in zip(self.spans, words, strict=True)]
         self.lowered = [word.lower() for word in self.words]
-        self.free = set(range(len(self.words)))  # The places that no change has taken.
+        left = [span and own.described(span).kind in own.unprotected for span in self.spans]
+        self.free = {at for at, x in enumerate(left) if not x}  # The places that a change may take.
 
     def put(self, place: int, word: str) -> None:
         self.words[place] = word
         self.free.discard(place)
 
+    def edge(self, at: int) -> str | None:
+        """`OPENING` or `CLOSING` for a tag, or for a sign that stands as in `*this*`."""
+        span, words = self.spans[at], ["", *self.lowered, ""]
+        if not any(map(str.isalnum, span)):
+            if (self.gaps[at + 1] + words[at + 2])[:1].isalpha():
+                return spans.OPENING
+            return (
+                spans.CLOSING if (words[at] + self.gaps[at].strip(".,!?"))[-1:].isalpha() else None
+            )
+        return next((x for x, tags in spans.TAGS.items() if compiled(tags).fullmatch(span)), None)
+
     def __str__(self) -> str:
-        return "".join(map("".join, zip(self.gaps, [*self.words, ""], strict=True)))
+        pieces = zip(self.gaps, [*self.words, ""], strict=True)
+        return "".join(map("".join, pieces)).replace(spans.TIE, "")
 
 
 class _Draft:
     """A pair that is being changed."""
 
     def __init__(self, pair: Pair, augmenter: "Augmenter", rng: random.Random) -> None:
-        self.source, self.target = (_Side(text, augmenter.words) for text in pair)
+        self.source, self.target = map(_Side, pair, augmenter.spans)
         self.augmenter, self.rng = augmenter, rng
         links = augmenter.lexicon.links(self.source.lowered, self.target.lowered)
         # The "t" of "can't" is no word to hide or to put in tags.
@@ -78,7 +91,7 @@ class _Draft:
         self.target.put(other, _placeholder(number, written))
 
     def rename(self, at: int, other: int) -> None:
-        first, second = (self.augmenter.invented(self.rng) for _ in range(2))
+        first, second = (invented(self.augmenter.known, self.rng) for _ in range(2))
         acronym = (first[:2] + second[:2]).upper()[self.rng.randrange(3) :]
         name = self.rng.choice([first, first, first, f"{first} {second}", acronym or first])
         self.source.put(at, name)
@@ -101,20 +114,16 @@ def _placeholder(number: str, hint: str = "") -> str:
 
 def _own_spans(draft: _Draft) -> None:
     """The corpus's own numbers, addresses and tags, where the target has them too."""
-    source, target = draft.source, draft.target
-    for at, span in enumerate(source.spans):
-        same = [other for other in sorted(target.free) if span and target.spans[other] == span]
-        if not same:
-            continue
-        tag = next(
-            (kind for kind, tags in spans.TAGS.items() if compiled(tags).fullmatch(span)), None
-        )
-        if tag:
-            source.put(at, placeholder := draft.number() + tag)
+    source, target, own = draft.source, draft.target, draft.augmenter.spans[0]
+    written = [word.replace(spans.TIE, "") for word in target.words]
+    for at in (at for at in sorted(source.free) if source.spans[at]):
+        found = own.described(source.spans[at])
+        same = [x for x in sorted(target.free) if written[x] in (found.value, source.words[at])]
+        if same and (edge := source.edge(at)):
+            source.put(at, placeholder := draft.number() + edge)
             target.put(same[0], placeholder)
-        else:
-            is_number = compiled(spans.NUMBER).fullmatch(span)
-            draft.hide(at, same[0], regex.sub("[0-9]", "0", span) if is_number else "")
+        elif same:
+            draft.hide(at, same[0], found.hint)
 
 
 def _hidden_words(draft: _Draft) -> None:
@@ -129,7 +138,7 @@ def _terms(draft: _Draft) -> None:
         if other == 0 and word != draft.source.words[at]:
             word = word.lower()
         if draft.rng.random() < 0.15:  # A term of several words, or a rare one.
-            word = f"{word} {draft.augmenter.invented(draft.rng).lower()}"
+            word = f"{word} {invented(draft.augmenter.known, draft.rng).lower()}"
         draft.hide(at, other, word, written=word)
 
 
@@ -224,21 +233,6 @@ def _typos(draft: _Draft) -> None:
         source.put(at, with_a_typo(source.words[at], draft.rng))
 
 
-def with_a_typo(word: str, rng: random.Random) -> str:
-    """Two letters swapped, or one dropped, doubled, added or missed on the keyboard."""
-    at = rng.randrange(len(word))
-    before, letter, after = word[:at], word[at], word[at + 1 :]
-    key = _KEYBOARD.find(letter)
-    near = _KEYBOARD[max(key - 1, 0) : key + 2].replace(" ", "").replace(letter, "")
-    near = near if rng.random() < 0.5 else string.ascii_lowercase
-    wrong = rng.choice(near if key >= 0 and near else word)
-    swapped = (
-        before + after[0] + letter + after[1:] if after else before[:-1] + letter + before[-1:]
-    )
-    middles = ("", letter * 2, wrong, letter + wrong)
-    return rng.choice([swapped, swapped, *(before + middle + after for middle in middles)])
-
-
 def _stressed(draft: _Draft) -> None:
     """A word in capitals."""
     for at, other in draft.free_links(2):
@@ -304,17 +298,20 @@ class Augmenter:
     """Learns what it needs from a `sample` of the corpus, and then changes any of its pairs.
 
     Attributes:
-        words: Splits a sentence, with one group for a span and one for a word.
+        spans: Those of the sources, and those of the targets.
+        known: The words of both.
     """
 
-    def __init__(self, sample: Sequence[Pair], own_scripts: tuple[str, ...]) -> None:
-        self._span = compiled(spans.span_pattern(own_scripts))
-        self.words = compiled(f"({spans.span_pattern(own_scripts)})|({spans.WORD})")
+    def __init__(self, sample: Sequence[Pair], own: spans.Spans) -> None:
+        scripts = own.scripts and own.scripts + scripts_of(target for _, target in sample[:2000])
+        theirs = {"signs": own.signs and f"{own.signs}¿¡", "number_format": own.number_format[::-1]}
+        self.spans = own, dataclasses.replace(own, scripts=scripts, **theirs)
+        self._span = compiled(own.pattern)
         word = compiled(spans.WORD)
         pairs = [_both(pair, str.lower) for pair in sample if max(map(len, pair)) <= _LONGEST]
         sides = [(word.findall(source), word.findall(target)) for source, target in pairs]
         self.lexicon = Lexicon(sides)
-        self._known = sorted({word for pair in sides for side in pair for word in side}) or ["a"]
+        self.known = sorted({word for pair in sides for side in pair for word in side}) or ["a"]
 
     def __call__(self, pairs: Iterable[Pair], rng: random.Random) -> Iterator[Pair]:
         """One pair for each, many of them as they were."""
@@ -336,15 +333,5 @@ class Augmenter:
         if set(changes) - {_own_spans, _names}:
             return True
         has_a_name = _names in changes and any(name in pair[1] for name in _NAME.findall(pair[0]))
-        return has_a_name or (_own_spans in changes and self._span.search(pair[0]) is not None)
-
-    def invented(self, rng: random.Random) -> str:
-        """A name, from parts of words of both languages, and now and then any letters."""
-        parts: list[str] = []
-        for _ in range(rng.choice((1, 2, 2, 3))):
-            word = rng.choice(self._known)
-            start = rng.randrange(len(word)) if parts else 0
-            parts.append(word[start : start + rng.randint(2, 5)])
-            if word.isascii() and rng.random() < 0.3:
-                parts.insert(rng.randrange(len(parts) + 1), rng.choice(string.ascii_lowercase))
-        return "".join(parts).capitalize()
+        may_have_a_span = _own_spans in changes and _NOT_PLAIN.search(pair[0])  # A quicker search.
+        return has_a_name or bool(may_have_a_span and self._span.search(pair[0]))

@@ -10,14 +10,29 @@ import numpy as np
 from keras_transformer.backend.tensors import Tensor, library_of
 from keras_transformer.data.corpus.lines import nfc
 from keras_transformer.errors import InputError
-from keras_transformer.requests.strings import MARK, Strings, compiled, running_total, sums_by
-from keras_transformer.translation import spans
+from keras_transformer.requests.strings import (
+    MARK,
+    Strings,
+    as_strings,
+    compiled,
+    literal,
+    running_total,
+    sums_by,
+)
+from keras_transformer.translation import sentences
+from keras_transformer.translation.spans import LETTER, TIE, WORD, Spans
 
 Terms = tuple[tuple[str, str], ...]
 
 MOST_TERMS, _MOST_CHARACTERS, _MOST_ATOMS = 50_000, 200, 24
+_MOST_WITH_A_STOP = 1000  # They all go into one pattern.
 _BLANKS = "[ \t\u00a0\u202f\u3000]+"
-_ATOM = f"{spans.WORD}|{_BLANKS}|(?s:.)"  # What a term is made of, beside spans.
+# What a term is made of, beside spans. "Can't" is one word, and "l'eau" and "Tom's" are two.
+_ATOM = (
+    r"(?i:[cdjlmnst]|qu|[dn]?[ae]ll|sull|un)['’]|(?i:(?:let|it|s?he|that|what|who|t?here)?['’]s)\b"
+    rf"|(?:{WORD})(?:['’](?:[A-RT-Za-rt-z]|[sS][A-Za-z])(?:{LETTER})*)?|{_BLANKS}|(?s:.)"
+)
+_ANY_SPANS = Spans()
 
 
 class _Checked(tuple):
@@ -43,7 +58,26 @@ def as_terms(given: Any) -> Terms:
             )
         if len(terms) > MOST_TERMS:
             raise InputError(f"A glossary may have {MOST_TERMS:,} terms.")
-    return _Checked(terms.items()) if terms else ()
+    checked = _Checked(terms.items()) if terms else ()
+    if len(across_stops(checked)) > _MOST_WITH_A_STOP:
+        raise InputError(f"A glossary may have {_MOST_WITH_A_STOP:,} terms like 'Yahoo! Mail'.")
+    return checked
+
+
+@functools.lru_cache(maxsize=4)
+def across_stops(terms: Terms) -> tuple[str, ...]:
+    """For `sentences.marked`: a pattern for each term that would be taken to end a sentence."""
+    sources = [source for source, _ in terms if compiled(r"[^\p{L}\p{N} ,'’-]").search(source)]
+    probes = as_strings(f"{case(source)} x" for source in sources for case in (str, str.title))
+    marks = sentences.marked(probes, Strings()).reshape(-1, 2)
+    gap = f"(?:{sentences.BREAK})?"
+
+    def pattern(source: str) -> str:
+        words = gap.join(map(literal, compiled(r"[\p{L}\p{N}]+|.").findall(source)))
+        return rf"(?i:{words})(?: {sentences.BREAK}\p{{Ll}})?"
+
+    found = zip(sources, marks, strict=True)
+    return tuple(pattern(source) for source, both in found if MARK.encode() in b"".join(both))
 
 
 def _tidy(pair: Any) -> tuple[str, str]:
@@ -51,10 +85,8 @@ def _tidy(pair: Any) -> tuple[str, str]:
     if not (is_pair and all(isinstance(side, str) for side in pair)):
         raise InputError(f"A glossary holds pairs of strings. Received: {pair!r:.60}")
     source, target = (" ".join(nfc(side).split()) for side in pair)
-    if (
-        max(len(source), len(target)) > _MOST_CHARACTERS
-        or len(_atoms(source, spans.span_pattern(()))) > _MOST_ATOMS
-    ):
+    too_long = max(len(source), len(target)) > _MOST_CHARACTERS
+    if too_long or (len(source) > _MOST_ATOMS and len(_atoms(source, _ANY_SPANS)) > _MOST_ATOMS):
         raise InputError(
             f"The glossary's {source!r:.60} is too long for a term, which may have "
             f"{_MOST_ATOMS // 2} words and {_MOST_CHARACTERS} characters."
@@ -64,13 +96,28 @@ def _tidy(pair: Any) -> tuple[str, str]:
     return source, target
 
 
-def atom_pattern(span: str) -> str:
-    """Matches all of a text, bit by bit: a `span` in the first group, or else in the second."""
-    return f"({span})|({_ATOM})"
+@functools.lru_cache(maxsize=8)
+def atom_pattern(spans: Spans) -> str:
+    """Matches all of a text, bit by bit: a span in the first group, or else in the second."""
+    return f"({spans.pattern})|({_ATOM})"
 
 
-def _atoms(term: str, span: str) -> list[str]:
-    return [span or other for span, other in compiled(atom_pattern(span)).findall(term)]
+def _atoms(term: str, spans: Spans) -> list[str]:
+    found = compiled(atom_pattern(spans)).findall(spans.tied_text(term))
+    return [(span or other).replace(TIE, "") for span, other in found]
+
+
+def with_units_untied(texts: Tensor, terms: Terms, spans: Spans, strings: Strings) -> Tensor:
+    """A unit that the glossary lists is a term, and no part of its number."""
+    if not (units := _units(terms, spans)):
+        return texts
+    return strings.replace(texts, rf"{TIE}( (?:{units})(?:$|[^\p{{L}}/]))", "\\1")
+
+
+@functools.lru_cache(maxsize=4)
+def _units(terms: Terms, spans: Spans) -> str:
+    words = (source for source, _ in terms if len(source) <= 6)
+    return "|".join(literal(word) for word in words if spans.tied_text(f"1 {word}")[1] == TIE)
 
 
 class Found(NamedTuple):
@@ -80,12 +127,12 @@ class Found(NamedTuple):
     within: Tensor  # Whether it is a later part of a term.
 
 
-def find(terms: Terms, span: str, atoms: Tensor, strings: Strings) -> Found:
+def find(terms: Terms, spans: Spans, atoms: Tensor, strings: Strings) -> Found:
     """Of two that overlap, the earlier term wins, and then the longer. `MARK` parts sentences."""
     xp = library_of(atoms)
     atoms = strings.replace(strings.replace(atoms, f"^{_BLANKS}$", " "), "’", "'")
     term, length = xp.zeros_like(strings.sizes(atoms)) - 1, xp.zeros_like(strings.sizes(atoms))
-    for tables, following in zip(_tables(terms, span), (strings.lower(atoms), atoms), strict=True):
+    for tables, following in zip(_tables(terms, spans), (strings.lower(atoms), atoms), strict=True):
         so_far = following
         for size, (beginnings, numbers) in enumerate(tables, 1):
             entry = strings.look_up(so_far, beginnings)
@@ -112,7 +159,7 @@ _Table = tuple[tuple[str, ...], tuple[int, ...]]
 
 
 @functools.lru_cache(maxsize=4)
-def _tables(terms: Terms, span: str) -> tuple[list[_Table], list[_Table]]:
+def _tables(terms: Terms, spans: Spans) -> tuple[list[_Table], list[_Table]]:
     """For the terms in any case, and for those as written: for n = 1, 2, ... their first n atoms.
 
     Beside each stands the number of the term that it completes, or -1. Case counts in an acronym,
@@ -123,7 +170,7 @@ def _tables(terms: Terms, span: str) -> tuple[list[_Table], list[_Table]]:
     for number, (source, _) in enumerate(terms):
         is_acronym = source.isupper() and len(source) <= 4
         as_written = is_acronym or (spellings[source.lower()] > 1 and source != source.lower())
-        atoms = _atoms(source.replace("’", "'"), span)
+        atoms = _atoms(source.replace("’", "'"), spans)
         atoms = atoms if as_written else [atom.lower() for atom in atoms]
         for size in range(1, len(atoms) + 1):
             kinds[as_written].setdefault(size, {}).setdefault("".join(atoms[:size]), -1)

@@ -7,33 +7,41 @@ from keras_transformer.requests.reading import Text, TextReader
 from keras_transformer.requests.request import Answer, Request
 from keras_transformer.requests.strings import MARK
 from keras_transformer.status import Status
-from keras_transformer.translation.sentences import margins, marked, unmarked
+from keras_transformer.translation.glossary import across_stops
+from keras_transformer.translation.options import TextOptions
+from keras_transformer.translation.sentences import margins, marked, tidied, unmarked
 
 _MOST_SENTENCES = 32_768  # In a row. A server takes fewer.
 _SEED_STRIDE = 0x632BE5AB  # Odd and large, so that no sentence has the seed of a row nearby.
+_LANGUAGE_TAG = r">>\w+<< ?"  # It opens a text for Marian, and holds for each of its sentences.
 _REFUSALS = (Status.BAD_INPUT, Status.OVER_LIMIT, Status.NO_ANSWER)
 # Of two, the later one stands.
 _NOTES = (Status.SPAN_MISPLACED, Status.UNKNOWN_TEXT, Status.OVER_BUDGET, Status.SOURCE_CUT)
 
 
 class Passages:
-    """Reads a request's texts into the reader's ledger, and if it `splits`, finds their sentences.
+    """Reads a request's texts into the reader's ledger, and finds their sentences if asked to.
 
     Every row has one sentence at least, which may be blank.
     """
 
-    def __init__(self, text: Text, reader: TextReader, splits: bool) -> None:
+    def __init__(self, text: Text, reader: TextReader, options: TextOptions) -> None:
         self._reader, self._ledger, self._strings = reader, reader.ledger, reader.strings
-        ledger, strings = self._ledger, self._strings
+        ledger, strings, splits = self._ledger, self._strings, options.split_sentences
         most = min(reader.limits.request_rows // MERGED_ROWS, _MOST_SENTENCES)
         clean, too_long = reader.cleaned(text, strips=not splits)
-        self._cut = cut = strings.cut(marked(clean, strings) if splits else clean, most)
+        clean = tidied(clean, strings)
+        pieces = marked(clean, strings, across_stops(options.glossary)) if splits else clean
+        self._cut = cut = strings.cut(pieces, most)
         ledger.note(too_long | cut.shortened, Status.SOURCE_CUT)
         ledger.skip(strings.sizes(strings.strip(clean)) == 0)
 
         blank = strings.slice(cut.pieces, 0 * cut.owners, 0 * cut.owners)
         parts = margins(cut.pieces, strings) if splits else (blank, cut.pieces, blank)
-        self._before, self._sentences, self._after = parts
+        self._before, sentences, self._after = parts
+        tags = cut.for_each(strings.replace(clean, rf"(?s)^\s*({_LANGUAGE_TAG})?.*", "\\1"))
+        lacks_it = (strings.sizes(sentences) > 0) & ~strings.finds(sentences, f"^{_LANGUAGE_TAG}")
+        self._sentences = strings.only(tags, lacks_it) + sentences
 
     def request(self, rows: Request) -> Request:
         """A row for each sentence, with its own row's settings."""

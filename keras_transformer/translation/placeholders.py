@@ -15,6 +15,12 @@ from keras_transformer.translation.options import TextOptions
 _DIGITS = tuple(str(number + 1) for number in range(spans.NUMBERS))
 _PIECES_PER_TOKEN = 8  # A sentence with more is far over the limit on its tokens.
 _LETTER = r"\p{L}"
+_LETTERS = "(?:[.'-]?[\\p{L}\\p{M}\ufffd])*"
+_PLACEHOLDER = (  # As a model may write one. Without its "|", a term ends with its capitals.
+    rf"[1-9](?:[_\]]|\[ ?|= ?[^|=]*\||= ?{_LETTERS}(?: \p{{Lu}}{_LETTERS})*)"
+)
+# The model has learned to repeat a few plain words. After "S.A." it would forget the "|".
+_AS_A_HINT = [("[0-9]", "0"), (r"[^\p{L}\p{M}0 -]", ""), (r"^ *([^ ]+(?: +[^ ]+){0,3})?.*", "\\1")]
 _RUN_ON = r"[1-9]_[0-9]+(?:[^0-9_\[\]=]|$)"  # Digits that would become part of a number.
 
 
@@ -32,31 +38,32 @@ class Placeholders:
         self, sentences: Tensor, options: TextOptions, most_tokens: int, strings: Strings
     ) -> None:
         self._strings, self._options, self._xp = strings, options, library_of(sentences)
-        self._pattern = spans.span_pattern(options.source_scripts, options.source_signs)
+        self._spans = options.spans
         cut, is_span = self._pieces(sentences, min(_PIECES_PER_TOKEN * most_tokens + 8, 2**30))
         self._cut, self.shortened = cut, cut.shortened
-        self.words = cut.joined(strings.only(cut.pieces, ~is_span))
 
         # From here on there is one entry for each piece.
-        self._values, self._held, self._is_term = cut.pieces, is_span, None
-        is_number = is_span & strings.finds(cut.pieces, f"^{spans.NUMBER}$")
-        self._hints = strings.only(strings.replace(cut.pieces, "[0-9]", "0"), is_number)
+        written, found = spans.untied(cut.pieces, strings), strings.only(cut.pieces, is_span)
+        self._held, self._is_term = is_span & self._spans.protects(found, strings), None
+        self.words = cut.joined(strings.only(written, ~self._held))
+        self._values = strings.where(self._held, self._spans.values(found, strings), written)
+        self._hints = self._spans.hints(found, strings)
         if options.glossary:
-            self._hold_terms()
+            self._hold_terms(written)
         self._opens, self._closes = self._edges()
         self._counts = cut.totals(self._held)
         self.worded = cut.in_any(~self._held & strings.finds(self._values, _LETTER))
-        self.foreign = ~self.worded & strings.finds(
-            sentences, spans.foreign_letter(options.source_scripts)
-        )
+        self.foreign = ~self.worded & strings.finds(sentences, self._spans.foreign_letter)
 
     def _pieces(self, sentences: Tensor, most: int) -> tuple[Cut, Tensor]:
         """Spans and what lies between them. For a glossary, that is cut into words."""
         strings = self._strings
-        if not self._options.glossary:
-            cut = strings.around(sentences, self._pattern, most)
+        sentences = self._spans.tied(sentences, strings)
+        if not (terms := self._options.glossary):
+            cut = strings.around(sentences, self._spans.pattern, most)
             return cut, cut.places % 2 == 1
-        atoms = glossary.atom_pattern(self._pattern)
+        sentences = glossary.with_units_untied(sentences, terms, self._spans, strings)
+        atoms = glossary.atom_pattern(self._spans)
         cut = strings.cut(strings.replace(sentences, atoms, f"{MARK}\\1{MARK}\\2"), most)
         kept = self._xp.nonzero((strings.sizes(cut.pieces) > 0) | (cut.places == 0))[0]
         pieces, owners, places = (
@@ -64,17 +71,16 @@ class Placeholders:
         )
         return cut._replace(pieces=pieces, owners=owners), places % 2 == 1
 
-    def _hold_terms(self) -> None:
+    def _hold_terms(self, written: Tensor) -> None:
         strings, options = self._strings, self._options
-        atoms = strings.where(self._cut.places == 0, MARK.encode(), self._values)
-        term, within = glossary.find(options.glossary, self._pattern, atoms, strings)
+        atoms = strings.where(self._cut.places == 0, MARK.encode(), written)
+        term, within = glossary.find(options.glossary, self._spans, atoms, strings)
         targets = strings.take(["", *(target for _, target in options.glossary)], term + 1)
         self._is_term = term >= 0
         self._values = strings.only(strings.where(self._is_term, targets, self._values), ~within)
         self._held = (self._held | self._is_term) & ~within
-        self._hints = strings.where(
-            self._is_term, strings.replace(targets, "[0-9|=]", "0"), self._hints
-        )
+        hints = strings.replace_each(targets, _AS_A_HINT)
+        self._hints = strings.where(self._is_term, hints, self._hints)
 
     def _edges(self) -> tuple[Tensor, Tensor]:
         """Which values open a phrase, and which close one: tags, and signs as in `*this*`."""
@@ -106,7 +112,8 @@ class Placeholders:
     def prefixes(self, prefixes: Tensor) -> Tensor:
         """With placeholders for those spans that are among their sentence's first."""
         xp, strings = self._xp, self._strings
-        cut = strings.around(prefixes, self._pattern)
+        cut = strings.around(self._spans.tied(prefixes, strings), self._spans.pattern)
+        cut = cut._replace(pieces=spans.untied(cut.pieces, strings))
         places = xp.zeros_like(cut.owners)[:, None] + np.arange(spans.NUMBERS, dtype="int32")
         at, exists = self._held_piece(cut.owners[:, None], places)
         same = exists & (xp.take(self._values, at, axis=0) == cut.pieces[:, None])
@@ -129,7 +136,9 @@ class Placeholders:
         xp, strings, n_best = self._xp, self._strings, outputs.shape[1]
         values = self._cased_values(case)
         flat = strings.replace(xp.reshape(outputs, [-1]), r"\x00", "")
-        cut = strings.around(flat, spans.PLACEHOLDER)
+        # A model that reads no digits has no reason to write any before a placeholder's.
+        stray_digits = "" if self._spans.unprotected else "[0-9]{0,8}"
+        cut = strings.around(flat, stray_digits + _PLACEHOLDER)
         is_placeholder, sentence = cut.places % 2 == 1, cut.owners // n_best
 
         # A number's second occurrence is the tenth value, or else one too many.
@@ -145,13 +154,20 @@ class Placeholders:
         if self._is_term is not None:
             is_term = placed & xp.take(self._is_term, at, axis=0)
             pieces = self._with_a_capital(cut, pieces, is_term, opens | closes, sentence)
+            has_terms = xp.take(self._cut.in_any(self._is_term), sentence, axis=0)
+            pieces = strings.where(has_terms & ~placed, strings.replace(pieces, r"\|", ""), pieces)
+        # The stop of "S.A." or "5 p.m." also ends its sentence.
+        stops_twice = placed & strings.finds(pieces, r"\p{L}\.$")
+        stops_twice &= strings.finds(strings.shifted(pieces), r"^\.$")
+        pieces = strings.where(stops_twice, strings.replace(pieces, r"\.$", ""), pieces)
 
         uses = sums_by(placed, at * n_best + cut.owners % n_best, xp.shape(values)[0] * n_best)
         lost = self._held[:, None] & (xp.reshape(uses, [-1, n_best]) == 0)
         ends = self._cut.joined(strings.only(b" " + values[:, None], lost))
         texts = xp.reshape(cut.joined(pieces), [-1, n_best])
 
-        odd = cut.in_any(is_placeholder & ~placed) | strings.finds(flat, _RUN_ON)
+        unclosed = strings.finds(cut.pieces, r"=[^|]*$")
+        odd = cut.in_any(is_placeholder & (~placed | unclosed)) | strings.finds(flat, _RUN_ON)
         odd, crossed = (
             xp.reshape(x, [-1, n_best])[:, 0] for x in (odd, _crossed(cut, opens, closes))
         )

@@ -34,9 +34,9 @@ class Plain:
                 self._asked = held.worded | (strings.sizes(prefixes) > 0)
             self.sources, words = strings.only(held.sources(), self._asked), held.words
         never = strings.sizes(sentences) < 0
-        self._case = (
-            self._folded(Case.of(words, strings)) if options.match_case else Case(never, never)
-        )
+        self._case = Case(never, never)
+        if options.match_case:
+            self._case = self._folded(Case.of(words, strings, options.left_to_model))
 
     def _folded(self, case: Case) -> Case:
         """Gives the case for the answers. One that must begin in another case keeps the model's."""

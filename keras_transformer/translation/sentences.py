@@ -4,17 +4,23 @@ It is all replacements of patterns, so that an export can do it too. Python's pa
 none here can fail after a long run of characters that it could have begun within.
 """
 
+from collections.abc import Iterable
+
 from keras_transformer.backend.tensors import Tensor
-from keras_transformer.requests.strings import Strings
+from keras_transformer.requests.strings import MARK, Strings
+from keras_transformer.translation.spans import COMMENT
 
 _BREAKS = "\n\r\t\v\f\x85\u2028\u2029"
 _SPACES = f" \u3000{_BREAKS}"
-_OPENERS = "(?:[\"'“‘„«»(\\[¿¡$€£@#{%]|<[A-Za-z0-9][^<>]*>){0,3}"
+_OPENERS = "(?:[\"'“‘„«»(\\[¿¡$€£@#{%*_]|<[!A-Za-z0-9][^<>]*> ?){0,6}"
 _CLOSING = "\"'”’“«»)\\]」』）"
-_CLOSERS = f"(?:[{_CLOSING}]|[ \u00a0\u202f]»|</[^<>]+>){{0,3}}"
-_BLOCKS = "(?i:p|div|ul|ol|li|table|tr|td|th|h[1-6]|title|body|html)"
+_CLOSERS = f"(?:[{_CLOSING}]|[ \u00a0\u202f]»|[*_]|</[^<>]+>){{0,6}}"
+_BLOCKS = (
+    "(?i:p|div|[uod]l|li|d[td]|table|t[rdh]|thead|tbody|tfoot|h[1-6]|title|head|body|html|main|nav|"
+    "section|article|aside|header|footer|blockquote|(?:fig)?caption|option|summary)"
+)
 _BLOCK_START = f"<{_BLOCKS}(?: [^<>]*)?>"
-_BLOCK_END = f"(?:</{_BLOCKS}>|<(?i:br) ?/?>)"
+_BLOCK_END = f"(?:</{_BLOCKS}>|<(?i:[bh]r)(?: [^<>]*)?/?>)"
 _FULL_WIDTH_STOPS = "。！？"
 _CERTAIN_STOPS = f"{_FULL_WIDTH_STOPS}؟۔।॥"  # Unlike ".", these have no other use.
 _NEW_WORD = r"(^|[^\p{L}\p{N}'’])"
@@ -54,27 +60,48 @@ _RULES = [
     (r"((?:\p{Ll}{4}\.|\p{Ll}[!?]) +)(\p{Ll})", "\\1\0\\2"),
     (rf"([{_CERTAIN_STOPS}]{_CLOSERS} *)([^{_CERTAIN_STOPS}{_CLOSING}{_SPACES}\x00])", "\\1\0\\2"),
     (rf"([{_BREAKS}])([^{_BREAKS}])", "\\1\0\\2"),
-    (rf"({_BLOCK_END} *)([^{_SPACES}\x00])", "\\1\0\\2"),
+    # Twice, since a match takes the "<" of a tag that follows.
+    *[(rf"({_BLOCK_END} *)([^{_SPACES}\x00])", "\\1\0\\2")] * 2,
     (r"\.\x00+", "."),
-    *[(r"(<[A-Za-z][^<>\x00]*)\x00([^<>]*[\"'/]>)", "\\1\\2")] * 3,  # In an attribute.
+    (r"([.!?](?:</[^<>]+>)*)((?:<[!A-Za-z][^<>]*>){1,6}\p{Lu}\p{Ll})", "\\1\0\\2"),
+    (rf"([^{_SPACES}>\x00] *)({_BLOCK_START})", "\\1\0\\2"),
+    (r"([^|\\\x00])\|", "\\1\0|"),  # A table's next cell.
 ]
+BREAK = "\ufdd0\ufdd1"  # Stands for a `MARK` while that is needed for another cut.
+# No sentence ends within these.
+_UNBROKEN = (
+    rf"{COMMENT}|<[A-Za-z][^<>]*[\"'/]>|`[^`{_BREAKS}]+`|\{{\{{[^{{}}]+\}}\}}|\{{[^{{}} ]*\}}"
+    rf"|://(?:[!-;=?-~]|{BREAK}\|[\w%])*"
+)
 # Between two translations. Chinese and Japanese put no space there, and other languages need one.
 _SEAMS = [
     (rf"([{_FULL_WIDTH_STOPS}][」』）]?) ?\x00", "\\1"),
-    (rf"({_BLOCK_END})\x00", "\\1"),
+    (r"(>)\x00|\x00([<|])", "\\1\\2"),
     (rf"([^{_SPACES}\x00])\x00", "\\1 "),
     (r"\x00", ""),
 ]
+_UNSEEN = [
+    ("[\u00ad\u200b\u2060\ufeff]|<wbr ?/?>|&(?i:shy|ZeroWidthSpace|#173|#8203|#x0*ad|#x200b);", ""),
+    ("([A-Za-z])[\u200c\u200d]+", "\\1"),  # Persian, Indic scripts and emoji need their joiners.
+]
 
 
-def marked(texts: Tensor, strings: Strings) -> Tensor:
-    """With a `MARK` before each sentence but the first."""
-    return _replaced(texts, _RULES, strings)
+def tidied(texts: Tensor, strings: Strings) -> Tensor:
+    """With accents composed, and without what only says where a line may break."""
+    return strings.composed(strings.replace_each(texts, _UNSEEN))
+
+
+def marked(texts: Tensor, strings: Strings, terms: Iterable[str] = ()) -> Tensor:
+    """With a `MARK` before each sentence but the first, and none in a match of the `terms`."""
+    texts = strings.replace_each(texts, [*_RULES, (r"\x00", BREAK)])
+    cut = strings.around(texts, "|".join([_UNBROKEN, *terms]))
+    whole, broken = (strings.replace(cut.pieces, BREAK, by) for by in ("", MARK))
+    return cut.joined(strings.where(cut.places % 2 == 1, whole, broken))
 
 
 def unmarked(texts: Tensor, strings: Strings) -> Tensor:
     """From translations that were joined by `MARK`."""
-    return _replaced(texts, _SEAMS, strings)
+    return strings.replace_each(texts, _SEAMS)
 
 
 def margins(pieces: Tensor, strings: Strings) -> tuple[Tensor, Tensor, Tensor]:
@@ -82,16 +109,9 @@ def margins(pieces: Tensor, strings: Strings) -> tuple[Tensor, Tensor, Tensor]:
 
     A piece without a letter, such as "2." or "* * *", is all margin.
     """
-    indent = f"(?:[{_SPACES}\u00a0]|{_BLOCK_START})*(?:{_BULLET}){{0,3}}"
+    indent = f"(?:[{_SPACES}\u00a0|]|{_BLOCK_START}|{COMMENT})*(?:{_BULLET}){{0,3}}"
     before = strings.replace(pieces, rf"(?s)^(\P{{L}}*$|{indent}).*", "\\1")
     start = strings.sizes(before)
     rest = strings.slice(pieces, start, strings.sizes(pieces) - start)
-    # The first end of a block is the last thing in its piece.
-    after = strings.replace(rest, f"(?s)^.*({_BLOCK_END})|^.*[^{_SPACES}]", "\\1")
+    after = strings.replace(rest, f"(?s)^.*({_BLOCK_END}[{_SPACES}]*)$|^.*[^{_SPACES}]", "\\1")
     return before, strings.slice(rest, 0 * start, strings.sizes(rest) - strings.sizes(after)), after
-
-
-def _replaced(texts: Tensor, rules: list[tuple[str, str]], strings: Strings) -> Tensor:
-    for pattern, by in rules:
-        texts = strings.replace(texts, pattern, by)
-    return texts

@@ -1,7 +1,11 @@
 """The steps that take text as people write it to the model, and back. Each is a `Step`."""
 
+import dataclasses
+import functools
+
 from keras_transformer.requests.reading import Text
 from keras_transformer.requests.request import Answer, Pipeline, Request, Rewritten
+from keras_transformer.tokenizers.base import BaseTokenizer
 from keras_transformer.translation.options import TEXT_STEPS, TextOptions
 from keras_transformer.translation.passages import Passages
 from keras_transformer.translation.plain import Plain
@@ -12,7 +16,7 @@ def by_sentence(request: Request, options: TextOptions, pipeline: Pipeline) -> R
     if not (isinstance(request.source, Text) and any(getattr(options, x) for x in TEXT_STEPS)):
         return None
     request, reader = pipeline.open(request)
-    passages = Passages(request.source, reader, options.split_sentences)
+    passages = Passages(request.source, reader, options)
     return passages.request(request), passages.joined
 
 
@@ -20,6 +24,9 @@ def made_plain(request: Request, options: TextOptions, pipeline: Pipeline) -> Re
     """Folds each sentence's case, and takes out its spans and terms."""
     if not (isinstance(request.source, Text) and (options.match_case or options.protect_spans)):
         return None
+    if options.protect_spans and options.source_letters is None:
+        letters = _letters_in(pipeline.intake.source_tokenizer)
+        options = dataclasses.replace(options, source_letters=letters)
     prefixes, limit = request.target and request.target.strings, pipeline.limits.source_tokens
     plain = Plain(request.source.strings, prefixes, options, limit, pipeline.strings)
 
@@ -29,6 +36,13 @@ def made_plain(request: Request, options: TextOptions, pipeline: Pipeline) -> Re
 
     target = request.target and Text(plain.prefixes)
     return request._replace(source=Text(plain.sources), target=target), restored
+
+
+@functools.lru_cache(maxsize=4)
+def _letters_in(tokenizer: BaseTokenizer) -> str:
+    """Those beyond ASCII that have a case, and that the vocabulary need not spell in bytes."""
+    letters = set("".join(tokenizer.pieces(range(tokenizer.vocab_size))).lower())
+    return "".join(sorted(x for x in letters if x.isalpha() and x.islower() and not x.isascii()))
 
 
 STEPS = (by_sentence, made_plain)

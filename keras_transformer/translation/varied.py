@@ -13,7 +13,8 @@ from keras_transformer.data.token_store import TokenStore, nameless_file
 from keras_transformer.errors import InputError
 from keras_transformer.tokenizers.base import BaseTokenizer
 from keras_transformer.translation import spans
-from keras_transformer.translation.augmentation import Augmenter, Pair
+from keras_transformer.translation.augmentation import Augmenter
+from keras_transformer.translation.evidence import Pair
 
 _CHUNK = 10_000
 _SAMPLE = 200_000
@@ -49,7 +50,7 @@ class VariedBatches(Batches):
     has a few more leaves those out, and one that has a few less repeats some.
 
     Args:
-        own_scripts: Those of the source's language, if the pairs are to be augmented.
+        augment: The model's spans, if the pairs are to be augmented.
         subword_dropout: See `Recipe`.
     """
 
@@ -63,13 +64,13 @@ class VariedBatches(Batches):
         seed: int = 0,
         name: str = "pairs",
         *,
-        own_scripts: tuple[str, ...] | None = None,
+        augment: spans.Spans | None = None,
         subword_dropout: float = 0.0,
     ) -> None:
         spool, source_tokenizer = Spool(pairs), source_tokenizer or tokenizer
-        if own_scripts is not None:
+        if augment is not None:
             _check_spelling(tokenizer, source_tokenizer)
-        augment = None if own_scripts is None else Augmenter(spool.sample(seed), own_scripts)
+        augmented = None if augment is None else Augmenter(spool.sample(seed), augment)
 
         @functools.lru_cache(maxsize=2)  # Prefetching may go back and forth at an epoch's end.
         def of_epoch(epoch: int) -> Batches:
@@ -77,7 +78,7 @@ class VariedBatches(Batches):
             target, source = (
                 x.sampling(subword_dropout, rng) for x in (tokenizer, source_tokenizer)
             )
-            text = augment(spool, rng) if augment else spool
+            text = augmented(spool, rng) if augmented else spool
             return Batches(
                 text, target, source, batch_tokens, max_length, seed, name, one_of_many=True
             )

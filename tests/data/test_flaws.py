@@ -1,5 +1,5 @@
 import keras_transformer as kt
-from keras_transformer.data.corpus.flaws import Flaws
+from keras_transformer.data.corpus.flaws import Flaws, selected
 
 SOUND = [
     ("A dog runs.", "Ein Hund rennt."),
@@ -21,7 +21,7 @@ def test_each_flaw_is_counted_located_and_dropped():
         "copied as the target (pair 5); 1 with an absurd ratio of lengths (pair 6); 1 repeating an "
         "earlier pair (pair 7)."
     )
-    assert list(flaws.without(SOUND + FLAWED)) == SOUND
+    assert list(selected(SOUND + FLAWED, flaws.sound)) == SOUND
 
 
 def test_a_ratio_is_absurd_only_beside_the_corpus_own():
@@ -33,4 +33,4 @@ def test_a_weight_is_no_repetition(tmp_path):
     for name, pairs in {"a.tsv": SOUND[:2], "b.tsv": SOUND[1:]}.items():
         (tmp_path / name).write_text("".join(f"{a}\t{b}\n" for a, b in pairs))
     corpus = kt.read_pairs([tmp_path / "a.tsv", tmp_path / "b.tsv"], weights=[1, 2])
-    assert list(Flaws(corpus).without(corpus)) == [*SOUND, SOUND[2]]
+    assert list(selected(corpus, Flaws(corpus).sound)) == [*SOUND, SOUND[2]]

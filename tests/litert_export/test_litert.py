@@ -237,7 +237,8 @@ def test_an_imported_model_answers_alike(client, tmp_path, family):
     if family == "bart":  # Its byte pairs are not the client's, but it has a `target_start`.
         reader, searcher = model.source_tokenizer, client["Searcher"](folder)
         rows = [[*reader.source_start, *row, *reader.source_end] for row in reader.encode(texts)]
-        assert model.tokenizer.decode([searcher.search(row).tokens for row in rows]) == expected
+        found = model.tokenizer.decode([searcher.search(row).tokens for row in rows])
+        assert support.whole(found) == expected
     else:
         assert [client["Translator"](folder).translate(text)[0] for text in texts] == expected
 

@@ -80,7 +80,7 @@ def test_a_prompt_is_read_with_no_start_token_and_with_all_of_its_own(model):
             rows, ends + step - 1
         ].argmax(1)
     expected = [row[end : end + 3].tolist() for row, end in zip(ids, ends, strict=True)]
-    assert model.translate(PROMPTS, **TYPED) == oracle.decode_batch(expected)
+    assert model.translate(PROMPTS, **TYPED) == support.whole(oracle.decode_batch(expected))
     assert model.generate(prompts[:3], max_length=3).tokens[:, 0].tolist() == expected[:3]
     assert "".join(model.stream(PROMPTS[0], **TYPED)) == oracle.decode(expected[0])
 
@@ -244,7 +244,7 @@ def test_it_agrees_with_transformers(tmp_path, kind, beams, changes):
 
     greedy = list(map(continuation, PROMPTS))
     typed = TYPED | {"max_length": 8}
-    assert model.translate(PROMPTS, **typed) == oracle.decode_batch(greedy)
+    assert model.translate(PROMPTS, **typed) == support.whole(oracle.decode_batch(greedy))
 
     # Prompts of the model's favourite tokens, so that the penalty matters from the first step.
     prompts = [prompt + oracle.decode(ids) for prompt, ids in zip(PROMPTS, greedy, strict=True)]

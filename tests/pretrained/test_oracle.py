@@ -6,6 +6,7 @@ import pytest
 
 import keras_transformer as kt
 from keras_transformer.tokenizers.base import frame_sources, frame_targets
+from tests import support
 from tests.pretrained import checkpoints
 from tests.pretrained.checkpoints import ENGLISH, GERMAN
 
@@ -128,7 +129,8 @@ def test_the_export_follows_the_generation_settings(saved, tmp_path, variant):
     theirs.generation_config.save_pretrained(folder)
     ids = theirs.generate(**tokenizer(TEXTS, padding=True, return_tensors="pt"))
     exported = kt.ExportedModel(kt.export(kt.import_pretrained(folder), tmp_path, signatures=[]))
-    assert exported.translate(TEXTS) == tokenizer.decode(ids, skip_special_tokens=True)
+    expected = support.whole(tokenizer.decode(ids, skip_special_tokens=True))
+    assert exported.translate(TEXTS) == expected
 
 
 def test_beam_search_stops_as_in_transformers(saved):

@@ -53,7 +53,7 @@ def weights(folder):
 
 def log(folder):
     with (folder / "log.csv").open() as file:
-        return [{name: float(value) for name, value in row.items()} for row in csv.DictReader(file)]
+        return [{k: float(v) for k, v in row.items() if v} for row in csv.DictReader(file)]
 
 
 def checkpoint_steps(folder):

@@ -11,7 +11,7 @@ import keras_transformer as kt
 from keras_transformer.cli.main import main
 from keras_transformer.fitting.loss import RDrop
 from keras_transformer.model.translator import Translator
-from keras_transformer.training import best_model, synthetic, text_steps
+from keras_transformer.training import best_model, synthetic
 from keras_transformer.training.progress import Budget
 from keras_transformer.translation.quality import corpus_scores
 from tests import support
@@ -21,24 +21,6 @@ from tests.training import runs
 pytestmark = [pytest.mark.usefixtures("slim"), pytest.mark.filterwarnings("ignore::UserWarning")]
 
 SENTENCES = [(f"{a.capitalize()} four.", f"{b.capitalize()} vier.") for a, b in runs.PAIRS]
-
-
-@pytest.mark.parametrize(
-    ("pair", "expected"),
-    [
-        (("Dr. Lee has a dog.", "Dr. Lee hat einen kleinen Hund."), True),
-        (("我今天很高兴。", "I am very happy today."), True),
-        (("thought", "TH AO T"), False),
-        (("t h o u g h t", "TH AO T"), False),
-        (("March 3rd of 2020", "2020-03-03"), False),
-        (("WHERE IS THE DOG", "Where is the dog?"), False),
-        (("He go to school every days.", "He goes to school every day."), False),
-        (("It rained. We stayed home.", "Es regnete. Wir blieben daheim."), False),
-        (("The council met on Tuesday and voted at long last to build it", "Bridge ahead"), False),
-    ],
-)
-def test_a_corpus_of_translated_sentences_is_told_from_others(pair, expected):
-    assert text_steps.are_translated_sentences([pair] * 9 + [("Go.", "Geh."), ("", "")]) == expected
 
 
 @pytest.fixture
@@ -72,16 +54,23 @@ def test_the_command_chooses_for_a_new_run_and_the_others_keep_theirs(command, t
     assert command("words", list(NUMBERS.items())) == (False, False, False)
     assert command("half", SENTENCES, "--no-augment") == (False, False, True)
     assert command("half", SENTENCES) == (False, False, True)
-    assert command("tuned", SENTENCES, "--init", str(tmp_path / "words")) == (False, False, False)
+    assert command("tuned", SENTENCES, "--init", str(tmp_path / "words")) == (False, False, True)
     assert command("more", runs.PAIRS[:3], "--init", str(tmp_path / "on")) == (True, True, True)
 
 
-def test_python_asks_for_them(finished):
-    assert not kt.load_model(finished).decoding.works_on_text
-    assert text_steps.chosen(kt.Recipe(augment="auto"), None, lambda: SENTENCES) == {
-        "augment": True,
-        "split_sentences": False,
-    }
+def test_python_chooses_as_the_command_does_and_leaves_dev_sentences_out(tmp_path, monkeypatch):
+    def stop(self, model, batches, *arguments):
+        raise StopIteration(model.decoding, list(self.corpus))
+
+    monkeypatch.setattr("keras_transformer.training.run._Run._fit", stop)
+    source, target = SENTENCES[0]
+    with pytest.raises(StopIteration) as stopped:
+        runs.train(tmp_path / "run", SENTENCES, dev_pairs=[(source.upper(), target)])
+    options, pairs = stopped.value.args
+    assert options.protect_spans and options.match_case and options.split_sentences
+    assert pairs == [pair for pair in SENTENCES if pair[0] != source]
+    with pytest.raises(kt.InputError, match="--no-hold-out-dev"):
+        runs.train(tmp_path / "same", SENTENCES, dev_pairs=SENTENCES)
 
 
 @pytest.mark.slow
@@ -106,11 +95,12 @@ def test_all_methods_together_resume_exactly_on_two_replicas(tmp_path, translato
 
 def test_translations_are_made_once_and_flawed_ones_left_out(translator, tmp_path, monkeypatch):
     monkeypatch.setattr(synthetic, "_CHUNK", 2)
-    (tmp_path / "more.txt").write_text("five\r\n\r\n" + "one " * 600 + "\r\nfour two\r\n")
+    (tmp_path / "more.txt").write_text("five\r\n\r\n" + "one " * 600 + "\r\nfour two\r\nSix")
     made = synthetic.Synthesis(translator, tmp_path / "more.txt", ["three"], translator)
 
     def corpus():
-        return list(made.corpus([("one two", "x")], tmp_path, lambda action: action(), print))
+        pairs, dev = [("one two", "x")], [("six", "sechs")]
+        return list(made.corpus(pairs, dev, tmp_path, lambda action: action(), print))
 
     expected = [("one two", "eins zwei"), ("five", "fünf"), ("four two", "vier zwei")]
     assert corpus() == [*expected, ("<BT> drei", "three")]

@@ -56,7 +56,7 @@ def test_a_run_killed_again_and_again_ends_with_the_same_weights(tmp_path):
 
 
 def test_when_a_worker_dies_the_other_exits_and_a_restart_resumes(tmp_path):
-    dev = ["--dev-pairs", tmp_path / "pairs.tsv", "--eval-steps", 40]
+    dev = ["--dev-pairs", tmp_path / "pairs.tsv", "--no-hold-out-dev", "--eval-steps", 40]
     command = runs.command(tmp_path, "--minutes", 0.2, *dev, "--out", "run")
     run = tmp_path / "0" / "run"
     with workers.two_workers([*command, "--strategy", "multi-worker"], tmp_path) as (chief, other):

@@ -13,10 +13,11 @@ import sentencepiece
 import keras_transformer as kt
 from keras_transformer.translation import alignment, augmentation
 from keras_transformer.translation.augmentation import Augmenter
-from keras_transformer.translation.spans import scripts_of
+from keras_transformer.translation.spans import Spans
 from keras_transformer.translation.varied import VariedBatches
 from tests import support
 
+SPANS = Spans(("Latin",), ".,:", "", ("times",), ("1,234.5", "1.234,5"))
 RNG = random.Random(0)
 WORDS = {
     "".join(RNG.choices("abcdef", k=7)): "".join(RNG.choices("uvwxyz", k=7)) for _ in range(300)
@@ -33,7 +34,7 @@ PAIRS = [pair_of(RNG.sample(sorted(WORDS), RNG.randint(2, 6))) for _ in range(15
 
 @pytest.fixture(scope="module")
 def augmenter():
-    return Augmenter(PAIRS, ("Latin",))
+    return Augmenter(PAIRS, SPANS)
 
 
 def changed(augmenter, monkeypatch, name, pairs=PAIRS[:200]):
@@ -90,6 +91,12 @@ def test_the_corpus_own_spans_become_what_a_model_is_given(augmenter, monkeypatc
     assert ("1[ Pay2] 3= $00| or 3 to 4_", "4_: 1[ zahle2] 3_ oder drei") in found
 
 
+def test_training_reads_signs_and_numbers_as_a_request_does(augmenter, monkeypatch):
+    pair = ("Add *all* 1,500.5 kg | at 3:30 for Zoë", "Um 3:30 *alle* 1.500,5 kg | für Zoë")
+    (found,) = changed(augmenter, monkeypatch, "_own_spans", [pair])
+    assert found == ("Add 1[ all2] 3= 0,000.0| 4_ at 3:30 for 5_", "Um 3:30 1[ alle2] 3_ 4_ für 5_")
+
+
 def test_names_are_replaced_alike_and_typos_spare_the_target(augmenter, monkeypatch):
     named = [pair_of(["Mary", *source[:-1].split()]) for source, _ in PAIRS[:50]]
     found = changed(augmenter, monkeypatch, "_names", named)
@@ -118,12 +125,6 @@ def test_all_changes_together_keep_the_placeholders_of_both_sides_equal(augmente
         assert source == target and list(map(bool, pair)) == list(map(bool, clean))
 
 
-def test_a_languages_scripts_are_found():
-    assert scripts_of(["The dog runs."] * 20 + ["π"]) == ("Latin",)
-    assert set(scripts_of(["私はコーヒーを飲みます"])) == {"Han", "Hiragana", "Katakana"}
-    assert scripts_of(["ⵜⴰⵎⴰⵣⵉⵖⵜ"]) == ()  # For a script without a name here, none is foreign.
-
-
 @pytest.fixture(scope="module")
 def vocabulary():
     return kt.Tokenizer.train(itertools.chain(*PAIRS), 900)
@@ -134,7 +135,7 @@ def texts_in(batches, epoch, tokenizer):
     return [tuple(row[row != 0]) for rows in labels for row in rows if row.any()]
 
 
-@pytest.mark.parametrize("how", [{"own_scripts": ("Latin",)}, {"subword_dropout": 0.1}])
+@pytest.mark.parametrize("how", [{"augment": SPANS}, {"subword_dropout": 0.1}])
 def test_a_batch_follows_from_the_seed_and_its_position_alone(vocabulary, how):
     first, second, other = (
         VariedBatches(iter(PAIRS[:300]), vocabulary, None, 256, 200, seed, **how)
@@ -179,4 +180,4 @@ def test_characters_that_a_tokenizer_lacks_are_reported(without_bytes):
     found = model.translator.source_ids(["abc", "a€c"], model.decoding)
     assert [status for _, status in found] == [0, kt.Status.UNKNOWN_TEXT]
     with pytest.raises(kt.InputError, match="cannot spell placeholders"):
-        VariedBatches(PAIRS, without_bytes, None, 256, 200, own_scripts=())
+        VariedBatches(PAIRS, without_bytes, None, 256, 200, augment=SPANS)

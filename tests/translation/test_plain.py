@@ -13,17 +13,22 @@ from keras_transformer.serving.other_engines import refuse_work_on_text
 from keras_transformer.translation.plain import Plain
 
 ALL = {"protect_spans": True, "match_case": True, "source_scripts": ("Latin",)}
-ALL["source_signs"] = "(),-./;?!'’:&¿"
+ALL |= {"source_signs": "(),-./;?!'’:&¿", "source_letters": "öß"}
 _SPANS = """
 7 1,249.50 $1,249.50 10:45 2027-03-14 50% AB-1234X 3rd +49 v2.1.0 ٣٤
 https://example.org/help?id=7 www.example.org/a_(b) desk.one+x@example.co.uk
 example.org report.pdf /usr/bin/env @handle #tag --force user_id
 {name} {0} {{user}} ${HOME} %s %d %1$d %(count)s %.2f $name § &amp; <!--x-->
 🎉 👍🏽 ❤️ 🇪🇸 👩‍🚀 ™ Москва 東京タワー नमस्ते
+François Łukasz Dvořák O'Néill ÉMILE #niño @józef josé.o'neil@exámple.es résumé.pdf año_fiscal
+https://example.org/a?x[]=1&y=2 https://example.org/it's example.org/a?x=1 ssh://a.b/Москва
+1️⃣ #️⃣ ‼️ '%s' "{name}" ‘report.pdf’ 20°C
 """
 _OTHERS = "<b> </b> <br/> 1_ 2[ | = ** [ ” the LIFT Lift ice cream ß İ ς É é ’ . ¿ - x"
-SPANS = [*_SPANS.split(), "добрый день", "`a + b`"]
+SPANS = [*_SPANS.split(), "добрый день", "`a + b`", "<!DOCTYPE html>", "<!-- a <b> c -->"]
+SPANS += ["5 km", "60 km/h", "2.5\u00a0mL", "20 °C", "16 GB", "3 m²", "50 %", "9:30 pm"]
 BITS = [*SPANS, *_OTHERS.split()]
+FORMATS = ("1,234.5", "1.234,5")
 TERMS = {"lift": "ascensor", "ice cream": "helado", "cream": "nata", "x-7": "R2|D2", "IT": "TI"}
 
 
@@ -56,7 +61,7 @@ def test_a_span_is_one_placeholder(span):
 
 
 def test_ordinary_words_are_no_spans():
-    texts = ["Don't go, e.g. to the U.S.A. and/or Köln; it's well-known: 'a (b)' & so on..."]
+    texts = ["Don't go, e.g. to the U.S.A. and/or Köln, à Zoe; it's well-known: 'a (b)' & so on..."]
     assert answered(texts)[0] == texts
 
 
@@ -72,6 +77,31 @@ def test_signs_that_the_model_never_saw_are_kept_around_their_words():
     read, found, _ = answered(texts, lambda text: text.replace("very", "muy"))
     assert read == ["A 1[ very2] 3[ big,4] one 5_ yes", "Go", "1_ and2]"]
     assert found == ["A **muy** “big,” one — yes", *texts[1:]]
+
+
+@pytest.mark.parametrize("word", ["más", "miles", "l'eau", "am Tag"])
+def test_a_word_that_begins_like_a_unit_is_none(word):
+    assert answered([f"Go 5 {word}"])[0] == [f"Go 1= 0| {word}"]
+
+
+def test_a_number_gets_the_targets_separators_in_place_of_its_own():
+    changed = {
+        "pay $1,249.50 or 3,000": "pay $1.249,50 or 3.000",
+        "About 2.5 kg, 9.4%, 3.5mm or 1,000-2,000": "About 2,5 kg, 9,4%, 3,5mm or 1.000-2.000",
+        "Add 2.5 cups": "Add 2,5 cups",
+    }
+    same = "12500 1.2.3 10.0.0.1 3,4 v2.1 10:45 2.30 pm Python 3.11, section 2.1 or a.org/1.5"
+    texts = changed | {same: same}
+    assert answered(list(texts), number_format=FORMATS)[1] == list(texts.values())
+    assert answered(["à 12 500,5"], number_format=("1 234,5", "1,234.5"))[1] == ["à 12,500.5"]
+    with pytest.raises(kt.InputError, match="as the source writes it"):
+        kt.DecodingOptions(number_format="1.234,5")
+
+
+def test_the_model_reads_the_kinds_that_are_left_to_it():
+    text, left = "Run 5 km at 3:30 pm🎉 to '%s'", ("times", "units", "quotes")
+    found = answered([text], lambda x: x.replace("3:30 pm", "15:30"), left_to_model=left)
+    assert found == (["Run 1= 0| km at 3:30 pm2_ to '3_'"], ["Run 5 km at 15:30🎉 to '%s'"], [0])
 
 
 def test_a_model_that_copies_gives_any_text_back():
@@ -111,6 +141,7 @@ def test_too_many_pieces_are_reported_as_a_cut():
         ("WHERE IS %s?", "Where is 1_?", "¿DÓNDE ESTÁ LA STRASSE %s, O'NEIL?"),
         ("Where's The %s Street?", "Where's the 1_ street?", "¿Dónde Está La Straße %s, O'Neil?"),
         ("Where'S The %s Street?", "Where's the 1_ street?", "¿Dónde Está La Straße %s, O'Neil?"),
+        ("Is Tom Canadian %s", "Is Tom Canadian 1_", "¿Dónde está la straße %s, O'Neil?"),
         ("Ask Tom %s", "Ask Tom 1_", "¿Dónde está la straße %s, O'Neil?"),
         ("Is the BBC %s", "Is the BBC 1_", "¿Dónde está la straße %s, O'Neil?"),
     ],
@@ -142,6 +173,21 @@ def test_terms_are_found_as_whole_words_outside_spans():
     ]
 
 
+def test_a_term_is_no_part_of_a_contraction_and_may_be_a_unit():
+    terms = {"can": "lata", "we": "nos", "clock": "reloj", "eau": "agua", "GB": "Go"}
+    texts = ["I can't, we’ll go at 1 o'clock", "the can's l'eau is 5 GB"]
+    assert answered(texts, glossary=terms)[1] == [texts[0], "the lata's l'agua is 5 Go"]
+
+
+@pytest.mark.parametrize(
+    ("output", "status"),
+    [("Es 1= Acme SA|.", 0), ("Es 1= Acme| |.", 0), ("Es 1= Acme S.A.", Status.SPAN_MISPLACED)],
+)
+def test_a_term_comes_once_however_the_model_spells_it(output, status):
+    read, (text,), found = answered(["Is Acme."], lambda _: output, glossary={"acme": "Acme S.A."})
+    assert (read, text.removesuffix(" ."), found) == (["Is 1= Acme SA|."], "Es Acme S.A.", [status])
+
+
 def test_the_earliest_and_longest_term_wins_as_in_a_scan_from_the_left():
     rng = random.Random(1)
     for _ in range(40):
@@ -163,9 +209,10 @@ def test_a_graph_does_the_same(glossary):
         rng = random.Random(text)
         return text if rng.random() < 0.5 else " ".join(rng.choices(text.split(), k=6))
 
-    for prefixes in None, [text[: len(text) // 2] for text in texts]:
+    learned = {"number_format": FORMATS, "left_to_model": ("times", "emoji", "currency")}
+    for prefixes, more in (None, learned), ([text[: len(text) // 2] for text in texts], {}):
         ours, graphs = (
-            answered(texts, model, prefixes, strings, glossary=glossary)
+            answered(texts, model, prefixes, strings, glossary=glossary, **more)
             for strings in (Strings(), GraphStrings())
         )
         assert ours == graphs

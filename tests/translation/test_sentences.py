@@ -5,7 +5,8 @@ import random
 import pytest
 
 from keras_transformer.requests.strings import MARK, Strings, as_strings
-from keras_transformer.translation.sentences import margins, marked, unmarked
+from keras_transformer.translation.glossary import across_stops, as_terms
+from keras_transformer.translation.sentences import margins, marked, tidied, unmarked
 
 # A bar stands before each sentence but the first.
 CASES = [
@@ -22,9 +23,12 @@ CASES = [
     "هل أنت بخير؟ |نعم. |मैं घर जाता हूँ। |वह आता है।",
     "Он ушёл. |А. С. Пушкин остался. |비가 온다. |집에 가자.",
     "Title\r\n\r\n|  - one\n|  - two\t|cell\n",
+    "One.<br>|<br>|<hr>|Two.</p>|</div>|Three|<p>Four.|<b>Five.</b>|<i>Six</i>",
+    "One. |<!-- A note. Keep\nit. --> Two `a. B` {{ c. D }} <a title='A. B. C! D! E! F! G'>.",
     "",
 ]
 PARTS = [*'.!?…。؟।"“»)」 \n\t\r\u00a0\u3000\u2028-*#1Aaéß漢🙂', "Dr", "The ", "der ", "here", ". "]
+PARTS += ["|", "<br>", "<p>", "<!--", "-->", "`"]
 
 
 def random_texts(count):
@@ -33,7 +37,7 @@ def random_texts(count):
 
 
 def steps(texts, strings):
-    marks = marked(texts, strings)
+    marks = marked(texts, strings, across_stops((("Dr! A", "x"),)))
     pieces, rows = strings.split(marks, MARK, 100)
     return marks, unmarked(marks, strings), rows, *margins(pieces, strings)
 
@@ -53,12 +57,36 @@ def test_sentences_are_found(case):
         ("", "-5 degrees", ""),
         ('<li> <p class="a">', "Go <b>now</b>.", "</p> "),
         ("2. ", "", ""),
+        ("| ", "Name", " "),
+        ("<!-- <p>A note.</p> -->", "", ""),
         ("* * *\n", "", ""),
     ],
 )
 def test_margins_are_set_apart(parts):
     found = margins(as_strings(["".join(parts)]), Strings())
     assert tuple(part[0].decode() for part in found) == parts
+
+
+def test_each_cell_of_a_table_is_a_sentence():
+    row = "| One `a|b` |Two| http://a.b/c|d |"
+    marks = marked(as_strings([row]), Strings())
+    assert marks[0].decode().split(MARK) == ["| One `a|b` ", "|Two", "| http://a.b/c|d ", "|"]
+    assert unmarked(marks, Strings())[0].decode() == row
+
+
+def test_no_sentence_ends_within_a_term():
+    terms = across_stops(as_terms({"yahoo! mail": "a", "Jeopardy!": "b", "lift": "c"}))
+    text = "Use Yahoo! Mail. |Jeopardy! is fun. |Watch Jeopardy! |Yahoo! |Go."
+    (found,) = marked(as_strings([text.replace("|", "")]), Strings(), terms)
+    assert found.decode().replace(MARK, "|") == text
+
+
+UNTIDY = "bro\xadth&shy;e\u200br<wbr>s cafe\u0301 👩\u200d🚀 می\u200cروم"
+
+
+def test_what_only_allows_a_line_break_is_dropped_and_accents_are_composed():
+    (found,) = tidied(as_strings([UNTIDY]), Strings())
+    assert found.decode() == "brothers caf\xe9 👩\u200d🚀 می\u200cروم"
 
 
 def test_translations_are_spaced_as_their_script_asks():
@@ -81,3 +109,5 @@ def test_a_graph_does_the_same():
     texts = as_strings(random_texts(3000) + [case.replace("|", "") for case in CASES])
     for ours, graphs in zip(steps(texts, Strings()), steps(texts, GraphStrings()), strict=True):
         assert ours.tolist() == graphs.numpy().tolist()
+    ours, graphs = (tidied(as_strings([UNTIDY]), x) for x in (Strings(), GraphStrings()))
+    assert ours.tolist() == graphs.numpy().tolist()

@@ -20,11 +20,11 @@ class Flaws:
     """Reads the pairs once, and keeps 13 bytes of each. A pair counts under its first flaw."""
 
     def __init__(self, pairs: Iterable[Pair], dev_pairs: Iterable[Pair] = ()) -> None:
-        dev = {_bare(source) for source, _ in dev_pairs}
+        dev = {bare(source) for source, _ in dev_pairs}
         digests, ratios, kinds = array.array("Q"), array.array("f"), bytearray()
         previous = None
         for pair in pairs:
-            source, target = map(_bare, pair)
+            source, target = map(bare, pair)
             is_copy, in_dev = bool(source) and source == target, bool(source) and source in dev
             # A corpus's weight gives the very same object again, and that is no flaw.
             kinds.append(in_dev + 2 * is_copy + 4 * (pair is previous))
@@ -34,8 +34,9 @@ class Flaws:
             previous = pair
         flags, logs = np.frombuffer(kinds, "uint8"), np.frombuffer(ratios, "float32")
         usual = np.median(logs) if len(logs) else 0.0
+        self.in_dev = flags & 1 > 0
         self._flaws = {
-            "with a dev sentence as the source": flags & 1 > 0,
+            "with a dev sentence as the source": self.in_dev,
             "with the source copied as the target": flags & 2 > 0,
             "with an absurd ratio of lengths": abs(logs - usual) > math.log(_ABSURD),
             "repeating an earlier pair": _repeats(np.frombuffer(digests, "uint64"), flags & 4 > 0),
@@ -55,12 +56,14 @@ class Flaws:
             parts += [f"{flawed.sum():,} {words} (pair {first})"] if first.count else []
         return f"Of {len(self.sound):,} training pairs: {'; '.join(parts)}." if parts else ""
 
-    def without(self, pairs: Iterable[Pair]) -> Iterator[Pair]:
-        """Reads on to the end, where a change in the text shows."""
-        return itertools.compress(pairs, itertools.chain(self.sound, itertools.repeat(True)))
+
+def selected(pairs: Iterable[Pair], wanted: np.ndarray) -> Iterator[Pair]:
+    """Reads on to the end, where a change in the text shows."""
+    return itertools.compress(pairs, itertools.chain(wanted, itertools.repeat(True)))
 
 
-def _bare(text: str) -> str:
+def bare(text: str) -> str:
+    """What two spellings of one sentence have in common."""
     return " ".join(text.casefold().split())
 
 

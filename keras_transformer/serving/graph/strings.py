@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
+import tensorflow_text
 
 from keras_transformer.requests.strings import MARK, Strings
 from keras_transformer.tokenizers.base import BaseTokenizer
@@ -31,6 +32,9 @@ class GraphStrings(Strings):
 
     def replace(self, texts: tf.Tensor, pattern: str, by: str) -> tf.Tensor:
         return tf.strings.regex_replace(texts, pattern, by)
+
+    def composed(self, texts: tf.Tensor) -> tf.Tensor:
+        return tf.reshape(tensorflow_text.normalize_utf8(texts, "NFC"), tf.shape(texts))
 
     def split(self, texts: tf.Tensor, at: str, most: int) -> tuple[tf.Tensor, tf.Tensor]:
         pieces = tf.strings.split(texts, at, maxsplit=most - 1)
