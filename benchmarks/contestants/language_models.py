@@ -27,7 +27,7 @@ class Converter:
     def export(self, folder: Path, tokens: int, quantization: str | None) -> None:
         import keras_transformer as kt
 
-        model = kt.import_pretrained(self._name)
+        model = kt.import_pretrained(self._name, special_tokens=True)  # Prompts spell out turns.
         kt.export(model, folder, signatures=[], max_length=tokens, quantization=quantization)
 
     def ctranslate2(self, folder: Path) -> None:

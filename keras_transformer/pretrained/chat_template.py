@@ -22,9 +22,10 @@ Roles = tuple[str, ...]
 Trial = tuple[Roles, tuple[str, ...]]  # With each message's content.
 Markers = dict[tuple[str, str], Marker]
 
-_LONGEST_TEMPLATE = 100_000
+_LONGEST_TEMPLATE, _MOST_WORDS = 100_000, 1000
 _TURNS = [("user", "assistant") * count + ("user",) for count in (0, 1, 2, 12)]
 _ORDINARY = [*_TURNS, *(("system", *roles) for roles in _TURNS)]
+_SHORT = [("user",), ("user", "assistant", "user"), ("system", "user")]
 _ANY = [roles for size in range(1, 5) for roles in itertools.product(ROLES, repeat=size)]
 _CONVERSATIONS = list(dict.fromkeys(_ORDINARY + _ANY))  # The likeliest first.
 _BEFORE, _AFTER = "\u2003", "\u2002"  # Blanks that no template writes. They show where one trims.
@@ -57,23 +58,29 @@ def _template(checkpoint: Checkpoint) -> object:
 def chat_format(template: object, tokens: dict[str, str]) -> ChatFormat:
     if not (isinstance(template, str) and len(template) <= _LONGEST_TEMPLATE):
         raise InputError(f"it must be one text of at most {_LONGEST_TEMPLATE:,} characters")
-    # A template that looks for a word in a message, such as "</think>", has it in quotes.
-    quoted = set(re.findall(r"""(?<=['"])[^'"]{1,40}(?=['"])""", template))
-    awkward = f" \n\t{_AWKWARD}{' '.join(sorted(quoted))}"
-    forms = (_BEFORE, _AFTER), ("", ""), (awkward, ".\n ")
-    trials = [_trial(roles, *form) for roles in _CONVERSATIONS for form in forms]
-    blanks = [_blanked(roles, at) for roles in (_ORDINARY[1], _ORDINARY[5]) for at in range(3)]
+    learning = [_trial(roles, _BEFORE, _AFTER) for roles in _CONVERSATIONS]
+    trials = learning + _testing(template)
+    blanks = [_blanked(roles, at) for roles in _SHORT for at in range(len(roles))]
     texts = _rendered(template, tokens, trials + blanks)
 
     markers: Markers = {}
-    for trial in trials[:: len(forms)]:
+    for trial in learning:
         markers |= {pair: x for pair, x in _seen(trial, texts).items() if pair not in markers}
-    for trial in trials:
+    for trial in sorted(trials, key=lambda trial: _CONVERSATIONS.index(trial[0])):
         if _differs(trial, markers, texts):  # The least likely of its markers goes.
             del markers[next(pair for pair in reversed(markers) if pair in role_pairs(trial[0]))]
     if not markers.keys() >= set(role_pairs(["user"])):
         raise InputError("what it writes depends on the words of a message")
     return ChatFormat(markers, not any(_differs(x, markers, texts) for x in blanks), refusal="")
+
+
+def _testing(template: str) -> list[Trial]:
+    """A template that looks for a word in a message, such as "</think>", has it in quotes."""
+    found = re.findall(r"""(?<=['"])[^'"]{1,40}(?=['"])""", template)
+    words = list(dict.fromkeys(word for word in found if word.strip()))[:_MOST_WORDS]
+    forms = ("", ""), (f" \n\t{_AWKWARD}{' '.join(words)}", ".\n ")
+    trials = [_trial(roles, *form) for roles in _CONVERSATIONS for form in forms]
+    return trials + [(roles, (word,) * len(roles)) for roles in _SHORT for word in words]
 
 
 def _trial(roles: Roles, before: str, after: str) -> Trial:

@@ -196,6 +196,12 @@ def frame_sources(tokenizer: BaseTokenizer, texts: Sequence[str]) -> list[list[i
 def frame_targets(tokenizer: BaseTokenizer, texts: Sequence[str]) -> list[list[int]]:
     """Each target's labels; empty for a text with no tokens."""
     rows = tokenizer.encode(stripped(texts))
+    for text, row in zip(texts, rows, strict=True):
+        if tokenizer.special_tokens is None and tokenizer.end_id in row:
+            raise InputError(
+                f"The target {text!r:.80} holds the word that ends a target, so an output would "
+                "stop there. Choose an `end_token` that `standardize` keeps apart from other words."
+            )
     return [[*tokenizer.target_start, *row, tokenizer.end_id] if row else [] for row in rows]
 
 

@@ -140,13 +140,14 @@ def test_what_the_markers_cannot_write_is_refused_by_name():
     [
         ("{{ messages[0].content | upper }}", "depends on the words"),
         ("{{ messages[0].content | length }} {{ messages[0].content }}", "depends on the words"),
+        ("{{ 'Run ' if messages[0].content[0] == '!' }}{{ messages[0].content }}", "depends on"),
         ("{{ strftime_now('%d') }}", "today's date"),
         ("{{ cycler.__init__.__globals__ }}", "unsafe"),
         ("{{ messages[0].content * 10**9 }}", "MemoryError"),
         ("{% if %}", "Expected an expression"),
         ("x" * 100_001, "at most 100,000"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_template_that_is_no_set_of_markers_is_refused(template, words):
     with pytest.raises(kt.InputError, match=words):

@@ -44,6 +44,12 @@ def test_the_command_writes_a_model_that_reloads_whole(tmp_path, family, prefix)
     assert list(reader.source_start) == (reader.encode([prefix])[0] if prefix else [0])
     assert model.tokenizer.target_start == (7,)
     assert model.tokenizer.decode(model.tokenizer.encode(["Ein Hund"])) == ["Ein Hund"]
+    assert model.end_id not in reader.encode(["a</s>"])[0]
+    if family == "bart":
+        assert model.end_id in reader.encode(["a</s>"], special_tokens=True)[0]
+    else:
+        with pytest.raises(kt.InputError, match="cannot read `special_tokens`"):
+            model.translate(["a"], special_tokens=True)
     assert model.decoding.max_length == 4
     assert model.replay.verdict == (True, True)
 

@@ -122,6 +122,7 @@ def test_the_export_follows_the_generation_settings(saved, tmp_path, variant):
     unnamed = range(len(tokenizer) - 2, checkpoints.VOCAB) if variant == "t5" else []
     theirs.generation_config.update(
         **{"num_beams": 1, "min_length": 6, "max_length": 12, "no_repeat_ngram_size": 2},
+        repetition_penalty=1.5,
         **{"forced_bos_token_id": 0 if variant == "bart" else 9},
         forced_eos_token_id=tokenizer.eos_token_id,
         suppress_tokens=[*specials, *unnamed, *range(10, 20)],

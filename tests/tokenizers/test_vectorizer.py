@@ -126,6 +126,8 @@ def test_a_marker_that_becomes_an_ordinary_word_is_warned_of():
     with pytest.warns(kt.DataWarning, match=r"turns '\[\w+\]' into '(start|end)'"):
         writer, _ = as_tokenizers(layer, start_token="[start]", end_token="[end]")
     assert [[writer.start_id, writer.end_id]] == ids_of(layer, ["[start] [end]"])
+    with pytest.raises(kt.InputError, match="'el end fin' holds the word that ends a target"):
+        frame_targets(writer, ["[start] el gato [end]", "el end fin"])
 
 
 class Subclass(Vectorization):
