@@ -175,7 +175,7 @@ OUTSIDE = {"weight_map": {QUERY: "../model.safetensors"}}
     [
         ({"config.json": None}, "has no config.json"),
         ({"config.json": "[1"}, "not a JSON object"),
-        ({"config.json": '{"model_type": "t5"}'}, "has no `pad_token_id`"),
+        ({"config.json": '{"model_type": "t5"}'}, "has no `eos_token_id`"),
         ({"config.json": DEEP}, "config.json is nested too deeply"),
         ({"tokenizer.json": DEEP}, "tokenizer.json is nested too deeply"),
         ({"spiece.model": None}, "has no spiece.model"),
