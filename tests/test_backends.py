@@ -45,6 +45,7 @@ def test_a_backend_loads_translates_trains_and_resumes_without_tensorflow(
     dev = ["--dev-pairs", tmp_path / "pairs.tsv", "--no-hold-out-dev"]
     command = runs.command(tmp_path, *dev, "--metric", "loss")[2:]
     variables = {"KERAS_BACKEND": backend, "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
+    variables["XLA_FLAGS"] = "--xla_cpu_use_fusion_emitters=false"  # Both shorten JAX's compiling.
     done = support.python("-c", WITHOUT_TENSORFLOW, *command, cwd=tmp_path, **variables)
 
     support.assert_close(
