@@ -5,7 +5,6 @@ and XLA need fixed shapes, so there it is allocated whole and filled in.
 """
 
 import contextlib
-import contextvars
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -19,39 +18,42 @@ State = TypeVar("State")
 
 FIXED_SHAPES = NAME == "jax"
 
-_for_xla = contextvars.ContextVar("for_xla", default=False)
-
 
 def fixed_shapes() -> bool:
-    return FIXED_SHAPES or _for_xla.get()
+    """Whether the code that is running, or being traced, may not change a shape in a loop."""
+    if NAME != "tensorflow":
+        return FIXED_SHAPES
+    from keras_transformer.backend.tf.tracing import in_xla
+
+    return in_xla()
 
 
-@contextlib.contextmanager
-def tracing_for_xla() -> Iterator[None]:
-    token = _for_xla.set(True)
-    try:
-        yield
-    finally:
-        _for_xla.reset(token)
+def least(first: Any, second: Any) -> Any:
+    """Of two sizes. JAX needs it as a plain number, and TensorFlow may know it only as it runs."""
+    known = isinstance(first, int) and isinstance(second, int)
+    return min(first, second) if known else ops.minimum(first, second)
 
 
-def empty_history(shape: Sequence[Any], capacity: Any, dtype: str) -> Tensor:
-    """A history with no positions yet. `shape` holds None on the time axis."""
-    length = capacity if fixed_shapes() else 0
+def empty_history(shape: Sequence[Any], capacity: Any, dtype: str, fixed: bool = False) -> Tensor:
+    """A history with no positions yet. `shape` holds None on the time axis.
+
+    Here and below, `fixed` asks for fixed shapes even where the backend does not need them.
+    """
+    length = capacity if fixed or fixed_shapes() else 0
     return ops.zeros([length if size is None else size for size in shape], dtype)
 
 
-def append(history: Tensor, new: Tensor, index: Tensor, axis: int) -> Tensor:
+def append(history: Tensor, new: Tensor, index: Tensor, axis: int, fixed: bool = False) -> Tensor:
     """`history` with the positions that `new` has on `axis`, from position `index` on."""
-    if not fixed_shapes():
+    if not (fixed or fixed_shapes()):
         return ops.concatenate([history, new], axis)
     start = [index if dim == axis % len(new.shape) else 0 for dim in range(len(new.shape))]
     return ops.slice_update(history, start, new)
 
 
-def slots(index: Tensor, capacity: Any) -> Tensor:
+def slots(index: Tensor, capacity: Any, fixed: bool = False) -> Tensor:
     """The positions on a history's time axis, once position `index` has been appended."""
-    return ops.arange(capacity if fixed_shapes() else index + 1, dtype="int32")
+    return ops.arange(capacity if fixed or fixed_shapes() else index + 1, dtype="int32")
 
 
 def while_loop(
@@ -75,7 +77,7 @@ def while_loop(
                 lambda flat: tree.flatten(advance(nested(flat))),
                 tree.flatten(state),
                 shrinks,
-                _for_xla.get(),
+                fixed_shapes(),
             )
         )
     while keep_going(state):

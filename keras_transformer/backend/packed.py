@@ -1,11 +1,15 @@
-"""The seam through which an export gives a layer its matrix in a smaller form, such as int8."""
+"""The seam through which an export gives a layer its matrix in a smaller form, such as int8.
 
-import contextvars
-from collections.abc import Callable, Sequence
-from typing import Protocol
+It puts a stand-in in the weight's place, in Keras's own stateless scope.
+"""
+
+from collections.abc import Callable
+from typing import Any, Protocol
 
 import keras
+from keras import ops
 
+from keras_transformer.backend.scopes import nested_scope, open_scope
 from keras_transformer.backend.tensors import Tensor
 
 
@@ -17,28 +21,22 @@ class Packed(Protocol):
     def product(self, bias: Tensor = None) -> Callable[[Tensor], Tensor]:
         """The function from `[rows, width]` to their product with the matrix, plus `bias`."""
 
-    def joint_product(
-        self, parts: Sequence["Packed"], scales: Sequence[float], bias: Tensor
-    ) -> Callable[[Tensor], Tensor]:
-        """As `product`, for several matrices of this kind side by side, each times its scale."""
-
     def take(self, ids: Tensor) -> Tensor:
         """Those columns, as `[*ids.shape, width]` in float32."""
 
 
-# By the `id` of the layer; see `serving/graph/int8/layers.py`.
-PACKED: contextvars.ContextVar[dict[int, Packed]] = contextvars.ContextVar("packed")
+def packed(weight: keras.Variable) -> Packed | None:
+    """What a layer is to use in place of this kernel or table, if anything."""
+    scope = open_scope()
+    return scope and getattr(scope.get_current_value(weight), "packed", None)
 
 
-def packed(layer: keras.Layer) -> Packed | None:
-    """What stands in for the layer's matrix. A trial in the middle of a trace gets none."""
-    if (found := PACKED.get({}).get(id(layer))) is None:
-        return None
-    import tensorflow as tf
+def weights_read_once(model: keras.Model) -> Callable[[], Any]:
+    """Reads the weights now, and gives a maker of scopes in which the model uses those values.
 
-    return None if tf.executing_eagerly() else found
-
-
-def weights_in_use(model: keras.Model) -> list[keras.Variable]:
-    """The model's weights, and any that stand in for them."""
-    return [*model.weights, *(v for matrix in PACKED.get({}).values() for v in matrix.variables)]
+    Parts of a graph that each touched the variables would have to wait for each other.
+    """
+    matrices = ((weight, packed(weight)) for weight in model.weights)
+    in_use = [x for weight, matrix in matrices for x in (matrix.variables if matrix else [weight])]
+    values = [(weight, ops.copy(weight)) for weight in in_use]
+    return lambda: nested_scope(values)

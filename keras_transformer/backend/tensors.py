@@ -19,6 +19,7 @@ INDEX = "int64" if NAME == "tensorflow" else "int32"
 
 # Code outside `backend/` asks for the difference that it depends on, not for the backend's name.
 HAS_DYNAMIC_GRAPHS = NAME == "tensorflow"  # One trace serves any shape, and can cut up its batch.
+HAS_FUSED_ATTENTION = NAME != "tensorflow"  # There `dot_product_attention` is plain products.
 HAS_GRAPH_RANDOMNESS = NAME == "tensorflow"  # A traced function can draw `fresh_seeds`.
 HAS_TF_DATA = NAME == "tensorflow"  # Batches are fed by `tf.data`.
 HAS_TF_DISTRIBUTE = NAME == "tensorflow"  # `fit` runs our own steps, under a strategy or none.
@@ -63,6 +64,12 @@ def nested_layers(layer: keras.Layer) -> list[keras.Layer]:
 
 def is_float(tensor: Tensor) -> bool:
     return bool(keras.backend.is_float_dtype(tensor.dtype))
+
+
+def is_ragged(argument: Any) -> bool:
+    if isinstance(argument, keras.KerasTensor):
+        return argument.ragged
+    return hasattr(argument, "row_splits")
 
 
 def fresh_seeds(count: Tensor) -> Tensor:

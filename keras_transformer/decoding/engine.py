@@ -7,12 +7,11 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import keras
 from keras import ops
 
 from keras_transformer.backend import loops
 from keras_transformer.backend.cross_entropy import cross_entropy
-from keras_transformer.backend.packed import weights_in_use
+from keras_transformer.backend.packed import weights_read_once
 from keras_transformer.backend.tensors import HAS_DYNAMIC_GRAPHS, Tensor, library_of
 from keras_transformer.decoding.replay.inputs import extents
 from keras_transformer.decoding.replay.replay import Replay
@@ -180,15 +179,14 @@ class Engine:
         if not HAS_DYNAMIC_GRAPHS:  # There, `Runner` has cut a large job up already.
             return function(job)
         source, trims = self.replay.source, self.trims_sources
-        # Read once, out here: pieces that touched variables would have to wait for each other.
-        weights = [(weight, ops.copy(weight)) for weight in weights_in_use(self.replay.model)]
+        with_weights = weights_read_once(self.replay.model)
 
         def on_piece(piece: Job) -> Any:
             if trims:
                 ids = piece.source["source"]
                 ids = ids[:, : ops.max(extents(ids, source.pad_value))]
                 piece = piece._replace(source={"source": ids})
-            with keras.StatelessScope(weights, initialize_variables=False):
+            with with_weights():
                 return function(piece)
 
         if trims:

@@ -8,13 +8,13 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_transformer.backend import kernels
+from keras_transformer.backend import kernels, loops
 from keras_transformer.backend.packed import packed
 from keras_transformer.backend.tensors import Shape, Tensor, concrete_values, is_float
 from keras_transformer.errors import InputError, check_positive, check_rates
-from keras_transformer.layers.base import BaseLayer, Dropout, per_position, register
+from keras_transformer.layers.base import BaseLayer, Dropout, Option, per_position, register
 from keras_transformer.layers.positions import PositionEncoding
-from keras_transformer.layers.protocol import Decoding, LayerStep
+from keras_transformer.layers.protocol import Decoding, LayerStep, Span
 
 
 def check_ids(ids: np.ndarray, vocab_size: int, owner: str) -> None:
@@ -36,6 +36,8 @@ class TokenEmbedding(BaseLayer):
         pad_id: The id to mask, or None for no mask.
         scale: Whether to multiply the vectors by sqrt(d_model), as the paper does.
         mask_first: False never masks position 0, for a decoder that starts with the pad id.
+        embeddings_initializer, embeddings_regularizer, embeddings_constraint: For the table. By
+            default it starts normal, with a deviation of 1 / sqrt(d_model).
 
     `layer(ids)` maps `[batch, time]` to `[batch, time, d_model]`, and
     `layer(vectors, reverse=True)` maps `[..., d_model]` to `[..., vocab_size]`.
@@ -49,6 +51,9 @@ class TokenEmbedding(BaseLayer):
         pad_id: int | None = 0,
         scale: bool = True,
         mask_first: bool = True,
+        embeddings_initializer: Option = None,
+        embeddings_regularizer: Option = None,
+        embeddings_constraint: Option = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -60,14 +65,10 @@ class TokenEmbedding(BaseLayer):
         self.pad_id = pad_id
         self.scale = scale
         self.mask_first = mask_first
+        self._keep_options(locals())
 
     def build(self, inputs_shape: Shape | None = None) -> None:
-        # Once scaled, the vectors have unit variance, on a par with the positions.
-        self.embeddings = self.add_weight(
-            name="embeddings",
-            shape=(self.vocab_size, self.d_model),
-            initializer=keras.initializers.RandomNormal(stddev=self.d_model**-0.5),
-        )
+        self.embeddings = self._add_table("embeddings", self.vocab_size, self.d_model)
 
     def __call__(self, inputs: Tensor, reverse: bool = False, **kwargs: Any) -> Tensor:
         # `keras.Input` is float by default. Such ids are cast before a half-precision policy can
@@ -85,12 +86,16 @@ class TokenEmbedding(BaseLayer):
     def _look_up(self, ids: Tensor) -> Tensor:
         if (values := concrete_values(ids)) is not None:
             check_ids(values, self.vocab_size, f"layer '{self.name}'")
-        rows = table.take(ids) if (table := packed(self)) else kernels.take(self.embeddings, ids)
+        table = packed(self.embeddings)
+        rows = table.take(ids) if table else kernels.take(self.embeddings, ids)
+        if loops.fixed_shapes():  # XLA raises nothing, and would give the nearest row.
+            known = ops.logical_and(ids >= 0, ids < self.vocab_size)
+            rows = ops.where(ops.expand_dims(known, -1), rows, np.nan)
         vectors = ops.cast(rows, self.compute_dtype)
         return vectors * self.d_model**0.5 if self.scale else vectors
 
     def _logits(self) -> Callable[[Tensor], Tensor]:
-        if table := packed(self):
+        if table := packed(self.embeddings):
             return functools.partial(per_position, table.product())
         project = kernels.tied_projection(ops.cast(self.embeddings, self.compute_dtype))
         return functools.partial(per_position, project)
@@ -99,7 +104,7 @@ class TokenEmbedding(BaseLayer):
         self, decoding: Decoding, inputs: Tensor, reverse: bool = False
     ) -> tuple[LayerStep, Any]:
         apply = self._logits() if reverse else self._look_up
-        return lambda index, cache, inputs: (apply(inputs), cache), ()
+        return decoding.takes_spans(lambda span, cache, inputs: (apply(inputs), ())), ()
 
     def compute_mask(self, inputs: Tensor, previous_mask: Tensor = None) -> Tensor:
         if is_float(inputs) or self.pad_id is None:
@@ -141,6 +146,8 @@ class PositionalEmbedding(TokenEmbedding):
         pad_id: The id to mask, or None for no mask.
         scale: Whether to multiply the token vectors by sqrt(d_model).
         mask_first: False never masks position 0, for a decoder that starts with the pad id.
+        embeddings_initializer, embeddings_regularizer, embeddings_constraint: For the token table,
+            and for learned positions.
 
     `layer(ids)` maps `[batch, time]` to `[batch, time, d_model]` with a mask, and
     `layer(vectors, reverse=True)` gives logits from the same table.
@@ -157,14 +164,19 @@ class PositionalEmbedding(TokenEmbedding):
         pad_id: int | None = 0,
         scale: bool = True,
         mask_first: bool = True,
+        embeddings_initializer: Option = None,
+        embeddings_regularizer: Option = None,
+        embeddings_constraint: Option = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(
             vocab_size, d_model, pad_id=pad_id, scale=scale, mask_first=mask_first, **kwargs
         )
+        self._keep_options(locals())
         check_rates(dropout=dropout)
         self.max_length = max_length
-        self.positions = PositionEncoding(positions, max_length, **self._child("positions"))
+        options = self._options() | self._child("positions")
+        self.positions = PositionEncoding(positions, max_length, **options)
         self.dropout = Dropout(dropout, **self._child("dropout"))
 
     def build(self, inputs_shape: Shape | None = None) -> None:
@@ -182,10 +194,10 @@ class PositionalEmbedding(TokenEmbedding):
             return super().start_decoding(decoding, inputs, reverse)
         add_position, empty = self.positions.start_decoding(decoding, inputs)
 
-        def step(index: Tensor, cache: Any, inputs: Tensor) -> tuple[Tensor, Any]:
-            return add_position(index, cache, self._look_up(inputs))
+        def step(span: Span, cache: Any, inputs: Tensor) -> tuple[Tensor, Any]:
+            return add_position(span, cache, self._look_up(inputs))
 
-        return step, empty
+        return decoding.takes_spans(step), empty
 
     def _output_shape(self, shape: Shape, reverse: bool) -> Shape:
         output_shape = super()._output_shape(shape, reverse)

@@ -7,8 +7,16 @@ import keras
 
 from keras_transformer.backend.tensors import Shape, Tensor
 from keras_transformer.errors import InputError, check_positive, check_rates
-from keras_transformer.layers.base import BaseLayer, Dropout, per_position, register, sequence_width
+from keras_transformer.layers.base import (
+    BaseLayer,
+    Dropout,
+    Option,
+    per_position,
+    register,
+    sequence_width,
+)
 from keras_transformer.layers.projection import Projection
+from keras_transformer.layers.protocol import Decoding, LayerStep
 
 Activation = str | Callable[[Tensor], Tensor]
 
@@ -51,8 +59,10 @@ class FeedForward(BaseLayer):
             unit (Shazeer, 2020): `"swiglu"`, `"geglu"`, `"geglu_tanh"` or `"reglu"`.
         dropout: Rate on the hidden layer.
         use_bias: Whether the projections have biases.
+        kernel_initializer, bias_initializer, kernel_regularizer, bias_regularizer,
+            kernel_constraint, bias_constraint: For each projection.
 
-    Takes and returns `[batch, time, width]`, and passes the mask on.
+    Takes and returns `[batch, time, width]`, or with further axes, and passes the mask on.
     """
 
     def __init__(
@@ -62,6 +72,12 @@ class FeedForward(BaseLayer):
         dropout: float = 0.0,
         *,
         use_bias: bool = True,
+        kernel_initializer: Option = "glorot_uniform",
+        bias_initializer: Option = "zeros",
+        kernel_regularizer: Option = None,
+        bias_regularizer: Option = None,
+        kernel_constraint: Option = None,
+        bias_constraint: Option = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -70,14 +86,16 @@ class FeedForward(BaseLayer):
         self.ff_dim = ff_dim
         self.activation = deserialize_activation(activation)
         self.use_bias = use_bias
+        self._keep_options(locals())
         self._activate, self._gated = resolve_activation(self.activation)
         self.dropout = Dropout(dropout, **self._child("dropout"))
 
     def build(self, inputs_shape: Shape) -> None:
-        width = sequence_width("inputs", inputs_shape)
+        width = sequence_width("inputs", inputs_shape, further_axes=True)
 
         def dense(name: str, inputs: int, units: int) -> Projection:
-            return Projection.between(inputs, units, use_bias=self.use_bias, **self._child(name))
+            options = {"use_bias": self.use_bias, **self._options(), **self._child(name)}
+            return Projection.between([inputs], [units], **options)
 
         self.inner_dense = dense("inner", width, self.ff_dim)
         if self._gated:
@@ -85,8 +103,13 @@ class FeedForward(BaseLayer):
         self.output_dense = dense("output", self.ff_dim, width)
 
     def call(self, inputs: Tensor, training: bool | None = None) -> Tensor:
-        sequence_width("inputs", inputs.shape, self.output_dense.units)
+        sequence_width("inputs", inputs.shape, self.output_dense.units, further_axes=True)
         return per_position(self._as_function(training), inputs)
+
+    def start_decoding(self, decoding: Decoding, inputs: Tensor) -> tuple[LayerStep, Any]:
+        network = self._as_function()  # Its weights are prepared once, and not in each step.
+        step = decoding.takes_spans(lambda span, cache, inputs: (per_position(network, inputs), ()))
+        return step, ()
 
     def _as_function(self, training: bool | None = False) -> Callable[[Tensor], Tensor]:
         """The network as a function of `[rows, width]`."""

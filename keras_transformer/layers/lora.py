@@ -16,7 +16,7 @@ from keras import ops
 from keras_transformer.backend.tensors import nested_layers
 from keras_transformer.errors import InputError, check_choice
 from keras_transformer.layers.lora_file import Adapter, digest
-from keras_transformer.layers.projection import MERGED, Projection, as_array, from_array, read_store
+from keras_transformer.layers.projection import Projection, as_array, from_array, read_store
 from keras_transformer.paths import local_path
 
 if TYPE_CHECKING:
@@ -174,11 +174,13 @@ def merged_lora(model: keras.Model) -> Iterator[None]:
     """Within it, the model has merged kernels and no adapter. None of its values changes."""
     parts = [p for p in _projections(model) if p.lora_enabled and not p.quantization_mode]
     with _thawed(model) if _adapted(model) else contextlib.nullcontext():
-        token = MERGED.set({id(part): part.merged_kernel() for part in parts})
         try:
+            for part in parts:  # Past Keras's tracking, which would make it a weight for good.
+                vars(part)["merged"] = part.merged_kernel()
             yield
         finally:
-            MERGED.reset(token)
+            for part in parts:
+                vars(part).pop("merged", None)
 
 
 def _projections(model: keras.Model) -> list[Projection]:

@@ -14,8 +14,8 @@ from keras import ops
 from keras_transformer.backend import kernels
 from keras_transformer.backend.tensors import Shape, Tensor
 from keras_transformer.errors import InputError, check_choice, check_positive
-from keras_transformer.layers.base import BaseLayer, register, sequence_width
-from keras_transformer.layers.protocol import Decoding, LayerStep
+from keras_transformer.layers.base import BaseLayer, Option, register, sequence_width
+from keras_transformer.layers.protocol import Decoding, LayerStep, Span
 
 KINDS = ("sinusoidal", "sinusoidal_halves", "learned")
 
@@ -33,8 +33,8 @@ def _angles(positions: Tensor, width: int, base: float) -> Tensor:
 
 def _sinusoids(positions: Tensor, width: int, interleaved: bool) -> Tensor:
     angles = _angles(positions, width, base=10_000.0)
-    waves = ops.stack([ops.sin(angles), ops.cos(angles)], axis=2 if interleaved else 1)
-    return ops.reshape(waves, (-1, width + width % 2))[:, :width]
+    waves = ops.stack([ops.sin(angles), ops.cos(angles)], axis=-1 if interleaved else -2)
+    return ops.reshape(waves, (*ops.shape(positions), width + width % 2))[..., :width]
 
 
 def rotate(heads: Tensor, positions: Tensor, base: float) -> Tensor:
@@ -58,12 +58,20 @@ class PositionEncoding(BaseLayer):
             on odd ones, good for any length. `"sinusoidal_halves"` has all sines first.
             `"learned"` is a trained table.
         max_length: The rows of a learned table.
+        embeddings_initializer, embeddings_regularizer, embeddings_constraint: For that table.
 
     Takes and returns `[batch, time, width]`, and passes the mask on.
     """
 
     def __init__(
-        self, kind: str = "sinusoidal", max_length: int | None = None, **kwargs: Any
+        self,
+        kind: str = "sinusoidal",
+        max_length: int | None = None,
+        *,
+        embeddings_initializer: Option = None,
+        embeddings_regularizer: Option = None,
+        embeddings_constraint: Option = None,
+        **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         check_choice("kind", kind, KINDS)
@@ -75,37 +83,36 @@ class PositionEncoding(BaseLayer):
             )
         self.kind = kind
         self.max_length = max_length
+        self._keep_options(locals())
 
     def build(self, inputs_shape: Shape) -> None:
         self._width = sequence_width("inputs", inputs_shape)
-        if self.kind == "learned":
-            self.table = self.add_weight(
-                name="table",
-                shape=(self.max_length, self._width),
-                initializer=keras.initializers.RandomNormal(stddev=self._width**-0.5),
-            )
+        if self.max_length:
+            self.table = self._add_table("table", self.max_length, self._width)
 
     def call(self, inputs: Tensor) -> Tensor:
         self.compute_output_shape(inputs.shape)
-        return inputs + self._vectors(positions_of(inputs), inputs.dtype)
+        if not self.max_length:
+            return inputs + self._vectors(positions_of(inputs), inputs.dtype)
+        # Unlike a look-up, a slice past the end fails under XLA and on a GPU too. Its name is all
+        # that such an error can say.
+        with keras.name_scope(f"input_must_not_be_longer_than_max_length_{self.max_length}"):
+            rows = ops.slice(self.table, (0, 0), (ops.shape(inputs)[1], self._width))
+        return inputs + ops.cast(rows, inputs.dtype)
 
     def start_decoding(self, decoding: Decoding, inputs: Tensor) -> tuple[LayerStep, Any]:
-        def step(index: Tensor, cache: Any, inputs: Tensor) -> tuple[Tensor, Any]:
-            positions = decoding._positions(index)
-            if decoding._span is not None and self.max_length:  # A finished row may run past it.
-                positions = ops.minimum(positions, self.max_length - 1)
-            if len(positions.shape) == 1:
-                return inputs + self._vectors(positions, inputs.dtype), cache
-            return inputs + self._vectors(positions[:, 0], inputs.dtype)[:, None], cache
+        def step(span: Span, cache: Any, inputs: Tensor) -> tuple[Tensor, Any]:
+            positions = span.positions
+            if span.padding is not None and self.max_length:  # A finished row may run past it.
+                positions = ops.clip(positions, 0, self.max_length - 1)
+            return inputs + self._vectors(positions, inputs.dtype), cache
 
-        return step, ()
+        return decoding.takes_spans(step), ()
 
     def _vectors(self, positions: Tensor, dtype: str) -> Tensor:
-        if self.kind == "learned":
-            vectors = ops.take(self.table, positions, axis=0)
-        else:
-            vectors = _sinusoids(positions, self._width, interleaved=self.kind == "sinusoidal")
-        return ops.cast(vectors, dtype)
+        if self.max_length:
+            return ops.cast(ops.take(self.table, positions, axis=0), dtype)
+        return ops.cast(_sinusoids(positions, self._width, self.kind == "sinusoidal"), dtype)
 
     def compute_output_shape(self, inputs_shape: Shape) -> Shape:
         sequence_width("inputs", inputs_shape, self._width if self.built else None)
@@ -152,12 +159,10 @@ class PositionBias(BaseLayer):
         return self._between(positions, positions)
 
     def start_decoding(self, decoding: Decoding, inputs: Tensor) -> tuple[LayerStep, Any]:
-        def step(index: Tensor, cache: Any, inputs: Tensor) -> tuple[Tensor, Any]:
-            if (span := decoding._span) is None:
-                return self._between(ops.reshape(index, (1,)), decoding.slots(index)), cache
-            return ops.cast(span.per_head(self.of_offsets(span.offsets)), self.compute_dtype), cache
+        def step(span: Span, cache: Any, inputs: Tensor) -> tuple[Tensor, Any]:
+            return self._between(span.slots, span.all_slots), cache
 
-        return step, ()
+        return decoding.takes_spans(step), ()
 
     def compute_mask(self, inputs: Tensor, previous_mask: Tensor) -> None:
         return None

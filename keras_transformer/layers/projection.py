@@ -1,8 +1,7 @@
 """The matrix product inside attention and the feed-forward network, quantized or with LoRA."""
 
-import contextvars
-import functools
 import json
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,17 +13,24 @@ from keras_transformer.backend import kernels
 from keras_transformer.backend.packed import packed
 from keras_transformer.backend.tensors import Tensor
 from keras_transformer.errors import InputError, check_choice
-from keras_transformer.layers.base import register
+from keras_transformer.layers.base import Part, register
 
 _QUANTIZATIONS = ("int8", "int4", "float8")
 _KERNEL = "0"  # Keras numbers a layer's arrays.
 
-# Kernels that stand in for a projection's own and its adapter, by its `id`; see `merged_lora`.
-MERGED: contextvars.ContextVar[dict[int, keras.Variable]] = contextvars.ContextVar("merged")
+
+class _InKerasShape(keras.constraints.Constraint):
+    """Keras gives heads an axis of their own, and a constraint such as `MaxNorm` counts axes."""
+
+    def __init__(self, constraint: Callable[[Tensor], Tensor], shape: Sequence[int]) -> None:
+        self._constraint, self._shape = constraint, tuple(shape)
+
+    def __call__(self, weight: Tensor) -> Tensor:
+        return ops.reshape(self._constraint(ops.reshape(weight, self._shape)), weight.shape)
 
 
 @register
-class Projection(keras.layers.Dense):
+class Projection(Part, keras.layers.Dense):
     """A `Dense` that its parent makes, and that is therefore in no saved config.
 
     Keras's own would come back as a float layer that its quantized weights do not fit. This one
@@ -32,20 +38,22 @@ class Projection(keras.layers.Dense):
     """
 
     _keeps_adapter = False
+    merged: keras.Variable | None = None  # Its kernel with the adapter added: see `merged_lora`.
 
     @classmethod
-    def between(cls, inputs: int, units: int, **kwargs: Any) -> "Projection":
-        """A built one, from rows of `inputs` numbers to rows of `units`."""
-        projection = cls(units, **kwargs)
-        projection.build((None, inputs))
+    def between(cls, inputs: Sequence[int], outputs: Sequence[int], **options: Any) -> "Projection":
+        """A built one, between rows that hold arrays of those shapes, flattened."""
+        shapes = {"kernel_constraint": [*inputs, *outputs], "bias_constraint": outputs}
+        shaped = {x: _InKerasShape(options[x], shapes[x]) for x in shapes if options.get(x)}
+        projection = cls(math.prod(outputs), **options | shaped)
+        projection.build((None, math.prod(inputs)))
         return projection
 
     def as_function(self) -> Callable[[Tensor], Tensor]:
         """The layer as a function of rows. A search asks once, so no step adds up a LoRA kernel."""
-        if matrix := packed(self):
+        if matrix := packed(self._kernel if self.merged is None else self.merged):
             return matrix.product(self.bias)
-        only_weights = self.dtype_policy.name == "float32" and self.activity_regularizer is None
-        if not (only_weights and kernels.is_tuned()):
+        if self.dtype_policy.name != "float32":
             return self
         kernel, bias = self.kernel, self.bias
         return lambda rows: kernels.affine(rows, kernel, bias)
@@ -59,7 +67,7 @@ class Projection(keras.layers.Dense):
 
     @property
     def has_adapter(self) -> bool:
-        return self._keeps_adapter and self._stand_in() is None
+        return self._keeps_adapter and self.merged is None
 
     def base_kernel(self) -> np.ndarray:
         return ops.convert_to_numpy(self._kernel)
@@ -69,17 +77,14 @@ class Projection(keras.layers.Dense):
         merged = _merge(self.base_kernel(), a, b, self.lora_alpha)
         return keras.Variable(merged, dtype=self.variable_dtype, name="kernel")
 
-    def _stand_in(self) -> keras.Variable | None:
-        return MERGED.get({}).get(id(self))
-
     def _shown(self, variables: list[keras.Variable]) -> list[keras.Variable]:
-        if (merged := self._stand_in()) is None:
+        if self.merged is None:
             return variables
-        return [merged, self.bias] if self.use_bias else [merged]
+        return [self.merged, self.bias] if self.use_bias else [self.merged]
 
     @property
     def kernel(self) -> Tensor:
-        return super().kernel if (merged := self._stand_in()) is None else merged
+        return super().kernel if self.merged is None else self.merged
 
     @property
     def weights(self) -> list[keras.Variable]:
@@ -163,22 +168,3 @@ def as_array(settings: Any) -> np.ndarray:
 
 def from_array(array: np.ndarray) -> Any:
     return json.loads(array.tobytes())
-
-
-def side_by_side(
-    parts: Sequence[Projection], scales: Sequence[float]
-) -> Callable[[Tensor], Sequence[Tensor]]:
-    """Several float projections of the same rows, each times its scale, as one product."""
-
-    def joined(weights: Sequence[Tensor]) -> Tensor:
-        scaled = [w if s == 1 else w * s for w, s in zip(weights, scales, strict=True)]
-        return ops.concatenate([ops.cast(w, parts[0].compute_dtype) for w in scaled], axis=-1)
-
-    bias = joined([part.bias for part in parts]) if parts[0].use_bias else None
-    ends = np.cumsum([part.units for part in parts[:-1]]).tolist()
-    if len(matrices := list(filter(None, map(packed, parts)))) == len(parts):
-        product = matrices[0].joint_product(matrices, scales, bias)
-    else:
-        kernel = joined([part.kernel for part in parts])
-        product = functools.partial(kernels.affine, kernel=kernel, bias=bias)
-    return lambda rows: ops.split(product(rows), ends, axis=1)

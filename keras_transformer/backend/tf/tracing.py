@@ -9,6 +9,18 @@ from tensorflow.python.eager import context  # The public switch for Grappler is
 Function = Callable[..., Any]
 
 
+def in_xla() -> bool:
+    """Whether the function that is being traced will be compiled by XLA."""
+    return not tf.executing_eagerly() and tf.__internal__.get_enclosing_xla_context() is not None
+
+
+def traced_once(by_shape: bool = False) -> Callable[[Function], Function]:
+    """Makes a function one op in its callers' graphs. `by_shape` lets it know its shapes."""
+    return tf.function(
+        autograph=False, reduce_retracing=not by_shape, experimental_attributes={"_noinline": True}
+    )
+
+
 def without_grappler(function: Function) -> Function:
     """The graphs that `function` calls run as they were traced. No other thread is affected."""
     runtime = context.context()

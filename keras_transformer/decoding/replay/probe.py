@@ -192,7 +192,7 @@ class Probe:
         step = CachedStep(self._graph, source, Decoding(_SENTENCES, _WIDTH, length))
         cache = step.empty_cache
         for index in range(min(length, _TARGET_LENGTH)):
-            tokens = ops.convert_to_tensor(self._target[:, index])
+            tokens = ops.convert_to_tensor(self._target[:, index : index + 1])
             values, cache = step.values(tokens, ops.convert_to_tensor(index, "int32"), cache)
             for call, tensor in self._sequences(self._graph.target_calls, self._target.shape):
                 if self._differ(self._full[id(tensor)][:, index : index + 1], values[id(tensor)]):
@@ -222,17 +222,20 @@ class Probe:
         time = targets.shape[1] - 1
         counts, rows = np.array([time, time // 2], "int32"), np.arange(_SENTENCES).repeat(_WIDTH)
 
+        padding = time - counts
+
         def read_and_step(given: Any) -> tuple[Tensor, Tensor]:
             source, prompts, last = given
             step = CachedStep(self._graph, source, Decoding(_SENTENCES, _WIDTH, time + 1), take_log)
             start, end = (ops.convert_to_tensor(index, "int32") for index in (0, time))
             empty = tree.map_structure(lambda x: x[::_WIDTH], step.empty_cache)
+            step.pad(ops.convert_to_tensor(padding))
             read, cache = step.read(prompts, start, empty, scored=True)
-            step.leave_gaps(ops.convert_to_tensor(counts), end)
             cache = tree.map_structure(lambda x: ops.repeat(x, _WIDTH, axis=0), cache)
             return read, step(last, end, cache)[0]
 
-        given = self._padded, targets[:, :time], targets[rows, counts[rows]]
+        prompts = np.stack(list(map(np.roll, targets[:, :time], padding)))
+        given = self._padded, prompts, targets[rows, counts[rows]]
         try:
             read, stepped = compile_(read_and_step)(
                 tree.map_structure(ops.convert_to_tensor, given)
@@ -240,8 +243,9 @@ class Probe:
         except Exception:  # Any layer may fail in any way.
             return False
         full = _numpy(logits_in(self._full, self._graph, take_log))[::_WIDTH]
-        expected = [*full[0, :time], *full[1, :time], *full[rows, counts[rows]]]
-        return not self._differ(np.stack(expected), ops.concatenate([read, stepped]))
+        expected = [*full[0, :time], *full[1, : counts[1]], *full[rows, counts[rows]]]
+        found = ops.concatenate([read[:time], read[time + padding[1] :], stepped])
+        return not self._differ(np.stack(expected), found)
 
     def why_padding_matters(self) -> str | None:
         """None if more padding on the source leaves the logits as they are."""

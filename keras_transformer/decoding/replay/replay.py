@@ -28,7 +28,7 @@ from keras_transformer.decoding.replay.probe import (
     may_look_ahead,
     own_position_limit,
 )
-from keras_transformer.decoding.replay.step import CachedStep, UncachedStep, can_read, logits_in
+from keras_transformer.decoding.replay.step import CachedStep, UncachedStep, logits_in
 from keras_transformer.errors import DecodingWarning
 from keras_transformer.layers.embedding import PositionalEmbedding, TokenEmbedding, check_ids
 from keras_transformer.layers.protocol import Decoding
@@ -129,7 +129,7 @@ class Replay:
     @property
     def reads_at_once(self) -> bool:
         """Whether a prompt can be read in one pass. That has a trial of its own, on first need."""
-        if not (self.verdict.cacheable and can_read(self.graph)):
+        if not self.verdict.cacheable:
             return False
         if self._reads_at_once is None:
             compiled = functools.partial(loops.compile_inference, model=self.model)

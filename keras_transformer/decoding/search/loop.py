@@ -38,7 +38,8 @@ class Outcome(NamedTuple):
 
 def run_to_the_end(advance: Advance, state: State, step: Any, task: Task, time: Any) -> Outcome:
     # JAX compiles for each shape of a batch, and a second loop would double that wait.
-    if loops.FIXED_SHAPES or not getattr(step, "can_narrow", False):
+    can_shrink = getattr(step, "can_narrow", False) and (step.can_cut or not loops.fixed_shapes())
+    if loops.FIXED_SHAPES or not can_shrink:
         state = _while(lambda state: ops.any(state.unfinished), advance, state, task)
     elif loops.fixed_shapes():
         state = _in_two_stages(advance, state, step, task)
@@ -86,7 +87,7 @@ def _shrinking(advance: Advance, state: State, step: Any, task: Task) -> tuple[F
 
 
 def _in_two_stages(advance: Advance, state: State, step: Any, task: Task) -> State:
-    """For fixed shapes and our own layers, whose caches have time on axis 2.
+    """For fixed shapes, and caches that can be cut on axis 2.
 
     Most searches end far short of their cap, so the first stage works on a third of the cache.
     """

@@ -2,11 +2,11 @@
 
 They are known, so the model can take them all in one pass, and once for a whole beam. Openings
 differ in length, yet a search has one index for all rows. So it goes on from the end of the
-longest, and a shorter one leaves a gap: in the cache after its tokens, where attention hides it,
-and in the search's own history before them, where it counts as part of the prompt.
+longest, and a shorter one begins after a gap. In the cache, attention hides the gap. In the
+search's own history, it counts as part of the prompt.
 
-    cache      <s> a b c        history   a b c d        the index is 4
-               <s> e . .                  . . e f        this row is at position 2
+    cache      <s> a  b  c        history   a b c d        the index is 4
+                .  . <s> e                  . . e f        this row is at position 2
 """
 
 import dataclasses
@@ -36,10 +36,8 @@ def read_openings(step: Any, state: State, task: Task) -> tuple[State, Task]:
     sentences = ops.arange(task.batch_size, dtype="int32")
     inputs = ops.concatenate([task.first_inputs[:, None], task.forced], axis=1)
 
-    cache = take_rows(state.cache, sentences * width)
-    cache, log_probs = _read(step, cache, inputs, counts, task)
-    step.leave_gaps(counts, end)
-    gap = end - counts
+    step.pad(gap := end - counts)
+    cache, log_probs = _read(step, take_rows(state.cache, sentences * width), inputs, counts, task)
 
     def after_the_gap(last_column: Tensor) -> Tensor:
         """The forced tokens, with -1 before and after."""
@@ -96,24 +94,25 @@ def _read(step: Any, cache: Any, inputs: Tensor, counts: Tensor, task: Task) -> 
     end, last_column = ops.max(counts, initial=0), ops.shape(inputs)[1] - 1
     inputs = ops.where(inputs < 0, task.start_id, inputs)
 
+    fixed = min(last_column, task.capacity, MOST_IN_A_PASS) if loops.fixed_shapes() else None
+
     def one_pass(at: tuple[Tensor, Any, Tensor]) -> tuple[Tensor, Any, Tensor]:
         index, cache, total = at
-        if loops.fixed_shapes():  # The capacity is a power of two, so the last pass fits it too.
-            time = min(last_column, task.capacity, MOST_IN_A_PASS)
-        else:
-            time = ops.minimum(end - index, MOST_IN_A_PASS)
-        columns = index + ops.arange(time, dtype="int32")
+        time = fixed or ops.minimum(end - index, MOST_IN_A_PASS)
+        columns = (index + counts - end)[:, None] + ops.arange(time, dtype="int32")
 
         def taken(columns: Tensor) -> Tensor:
-            return ops.take(inputs, ops.minimum(columns, last_column), axis=1)
+            return kernels.pick(inputs, ops.clip(columns, 0, last_column))
 
         logits, cache = step.read(taken(columns), index, cache, scored=not task.only_prompts)
         if logits is not None:
             own = kernels.pick(logits, flat(taken(columns + 1))[:, None])[:, 0]
             own -= kernels.log_sum_exp(logits, ops.max(logits, axis=1))
-            scored = (columns >= task.prompt_length[:, None]) & (columns < counts[:, None])
+            scored = columns >= task.prompt_length[:, None]
             total += ops.sum(ops.where(scored, ops.reshape(own, (-1, time)), 0.0), axis=1)
         return index + time, cache, total
 
-    start = (ops.zeros((), "int32"), cache, ops.zeros_like(counts, "float32"))
+    # The last pass must end at `end`, so passes of a fixed length begin on padding before slot 0.
+    first = -(-end % fixed) if fixed else ops.zeros((), "int32")
+    start = (first, cache, ops.zeros_like(counts, "float32"))
     return loops.while_loop(lambda at: at[0] < end, one_pass, start)[1:]

@@ -240,6 +240,9 @@ def head_width(block: Any) -> int:
 
 
 def _check_block(block: Any, first: Any) -> None:
+    for name in ("sliding_window", "qk_norm", "use_gate"):
+        if getattr(block, name):
+            raise refusal(block, f"the export has no `{name}`")
     if activation_name(block) not in ACTIVATIONS:
         raise refusal(
             block, f"activation={block.activation!r} is not among {', '.join(ACTIVATIONS)}"

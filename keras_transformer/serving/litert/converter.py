@@ -17,7 +17,6 @@ import numpy as np
 import tensorflow as tf
 from keras import tree
 
-from keras_transformer.backend import loops
 from keras_transformer.decoding.replay.replay import Replay
 from keras_transformer.errors import InputError, cause
 from keras_transformer.layers.protocol import Decoding
@@ -34,10 +33,8 @@ class Converter:
         self, replay: Replay, shapes: dict[str, tuple[int, ...]], rows: int, capacity: int
     ) -> None:
         self._variables = [variable.value for variable in replay.model.variables]
-        with loops.tracing_for_xla():  # For its fixed shapes.
-            self._whole = tf.compat.v1.wrap_function(
-                lambda: self._trace(replay, shapes, Decoding(1, rows, capacity)), []
-            )
+        decoding = Decoding(1, rows, capacity, fixed_shapes=True)
+        self._whole = tf.compat.v1.wrap_function(lambda: self._trace(replay, shapes, decoding), [])
         self._in_step = self._downstream(self._asked)
         self._in_encode = self._downstream(self._source) - self._in_step
 

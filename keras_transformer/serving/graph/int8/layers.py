@@ -17,7 +17,7 @@ import tensorflow as tf
 from keras import ops
 from keras.layers import Dense, EinsumDense, Embedding, ReversibleEmbedding
 
-from keras_transformer.backend.packed import PACKED, Packed, packed
+from keras_transformer.backend.packed import Packed, packed
 from keras_transformer.backend.tensors import is_float, nested_layers
 from keras_transformer.errors import ExportError
 from keras_transformer.layers.base import per_position
@@ -37,7 +37,7 @@ class Int8Weights:
     """
 
     def __init__(self, model: keras.Model) -> None:
-        self._layers: list[tuple[keras.Layer, Int8Matrix]] = []
+        self._layers: list[tuple[keras.Layer, keras.Variable]] = []
         self._stand_ins: dict[int, Any] = {}  # By the `id` of the weight.
         self._weights = model.weights
         for layer in nested_layers(model):
@@ -62,9 +62,10 @@ class Int8Weights:
         if not isinstance(weight, keras.Variable) or width < _LEAST_WIDTH:
             return
         if id(weight) not in self._stand_ins:
-            self._stand_ins[id(weight)] = _StandIn(weight, value, inputs)
+            self._stand_ins[id(weight)] = stand_in = _StandIn(weight, value, inputs)
+            stand_in.packed = stand_in.matrix
         self._stand_ins |= {id(factor): tf.zeros(factor.shape, factor.dtype) for factor in adapter}
-        self._layers.append((layer, self._stand_ins[id(weight)].matrix))
+        self._layers.append((layer, weight))
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
@@ -73,10 +74,9 @@ class Int8Weights:
             for weight in self._weights:  # Its constructor would widen them, into constants.
                 if id(weight) in self._stand_ins:
                     scope.add_update((weight, self._stand_ins[id(weight)]))
-            stack.callback(PACKED.reset, PACKED.set({id(x): m for x, m in self._layers}))
-            for layer, _ in self._layers:
+            for layer, weight in self._layers:
                 if (call := _CALLS.get(type(layer).call)) and "call" not in vars(layer):
-                    vars(layer)["call"] = _or_its_own(call, layer)
+                    vars(layer)["call"] = _or_its_own(call, layer, weight)
                     stack.callback(vars(layer).pop, "call")
             yield
 
@@ -86,6 +86,8 @@ class _StandIn:
 
     The first `inputs` axes of a kernel are those that a product sums over. A table has none.
     """
+
+    packed: Packed | None = None  # Its matrix, if that is laid out as its layer uses it.
 
     def __init__(self, weight: keras.Variable, value: Any, inputs: int) -> None:
         self.shape, self.dtype, self._inputs = weight.shape, tf.as_dtype(weight.dtype), inputs
@@ -126,12 +128,12 @@ def _input_axes(layer: keras.Layer) -> int | None:
 # What the `call` of Keras's layers computes.
 
 
-def _or_its_own(call: Callable[..., tf.Tensor], layer: keras.Layer) -> Callable[..., tf.Tensor]:
+def _or_its_own(call: Callable[..., tf.Tensor], layer: Any, weight: Any) -> Callable[..., Any]:
     own = layer.call
 
     @functools.wraps(own)
     def either(inputs: Any, *args: Any, **kwargs: Any) -> tf.Tensor:
-        matrix = packed(layer)
+        matrix = packed(weight)
         if matrix is None or not isinstance(inputs, tf.Tensor):  # It may be sparse, or ragged.
             return own(inputs, *args, **kwargs)
         return call(layer, matrix, inputs, *args, **kwargs)

@@ -4,7 +4,7 @@ Each column of the matrix has a scale, and so has each row of the input. The sum
 so a row's product is the same to the last bit whatever else is in its batch.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -39,12 +39,6 @@ class Int8Matrix:
     def product(self, bias: Any = None) -> Function:
         values, steps, offsets = self._read()
         return _affine(values, steps, offsets, bias)
-
-    @staticmethod
-    def joint_product(parts: Sequence[Any], scales: Sequence[float], bias: Any) -> Function:
-        values, steps, offsets = zip(*(part._read() for part in parts), strict=True)
-        scaled = [x * scale for x, scale in zip(steps, scales, strict=True)]
-        return _affine(tf.concat(values, 1), tf.concat(scaled, 0), tf.concat(offsets, 0), bias)
 
     def take(self, ids: tf.Tensor) -> tf.Tensor:
         values, steps, _ = self._read()

@@ -2,11 +2,10 @@
 
 import warnings
 
-import keras
 import tensorflow as tf
 from keras import ops
 
-from keras_transformer.backend.packed import weights_in_use
+from keras_transformer.backend.packed import weights_read_once
 from keras_transformer.backend.tf.loops import in_pieces
 from keras_transformer.decoding.engine import at_once
 from keras_transformer.errors import DecodingWarning
@@ -44,11 +43,10 @@ class Forward:
 
     def in_pieces(self, ids: Ids) -> Outputs:
         """A few rows of like length at a time; of equal length, if padding would change them."""
-        # Read once, out here: pieces that touched variables would have to wait for each other.
-        weights = [(weight, ops.copy(weight)) for weight in weights_in_use(self.caller.model)]
+        with_weights = weights_read_once(self.caller.model)
 
         def on_piece(piece: Ids) -> Outputs:
-            with keras.StatelessScope(weights, initialize_variables=False):
+            with with_weights():
                 return self.whole(piece)
 
         sizes = tf.maximum(ids.lengths, self.least)

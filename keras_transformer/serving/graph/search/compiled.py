@@ -7,7 +7,6 @@ none of them, and every batch, takes the ordinary search, which is the faster on
 import numpy as np
 import tensorflow as tf
 
-from keras_transformer.backend import loops
 from keras_transformer.decoding.engine import Job
 from keras_transformer.decoding.replay.inputs import extents
 from keras_transformer.decoding.search.loop import Outcome
@@ -51,8 +50,7 @@ class CompiledSearch:
 
         @tf.function(jit_compile=True, autograph=False)
         def search(job: Job, capacity: tf.Tensor) -> Outcome:
-            with loops.tracing_for_xla():
-                return engine.search_whole(job, options, capacity, capacity)
+            return engine.search_whole(job, options, capacity, capacity)
 
         def one_sentence() -> Outcome:
             bucket = tf.argmax(fits)

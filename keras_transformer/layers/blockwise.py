@@ -1,0 +1,105 @@
+"""Attention over long sequences, in memory that grows with their length and not with its square.
+
+Each query's softmax is its own, so a block of queries gives exactly its rows of the whole result.
+Blocks run one after another, and the gradient computes each one's weights again. A block reads
+only the keys that a causal mask or a window can leave it:
+
+        all keys          causal           window
+        # # # #           # . . .          # # . .
+        # # # #           # # . .          # # # .
+        # # # #           # # # .          . # # #
+        # # # #           # # # #          . . # #
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from keras import ops
+
+from keras_transformer.backend import loops
+from keras_transformer.backend.recompute import Cut, map_blocks
+from keras_transformer.backend.tensors import Tensor
+from keras_transformer.layers.masks import Mask, along
+
+BLOCK = 256  # The most queries in a block.
+LONG = 512  # Up to this many queries, keeping their weights is faster than computing them twice.
+
+_SEED_STRIDE = 1_000_003  # Between blocks, each of which needs a dropout mask of its own.
+
+# (queries, keys, values, term, sighted, rate, seed) -> (outputs, weights): `attention.attend`
+Formula = Callable[..., tuple[Tensor, Tensor]]
+
+
+class _Plan(NamedTuple):
+    formula: Formula
+    mask: Mask
+    rate: float
+    seed: Tensor
+    size: Any  # The queries in a block.
+    lengths: Sequence[Any]  # Of each operand.
+    fixed_shapes: bool
+
+
+def attend_by_length(
+    formula: Formula,
+    heads: Sequence[Tensor],
+    mask: Mask,
+    bias: Tensor,
+    dropout: tuple[float, Tensor],
+    training: bool | None,
+) -> Tensor:
+    """The outputs of `formula` on the queries, keys and values in `heads`."""
+    length, key_length = (ops.shape(x)[2] for x in heads[:2])
+
+    def whole() -> Tensor:
+        terms = mask.terms(_range(length), _range(key_length), bias)
+        return formula(*heads, *terms, *dropout)[0]
+
+    def in_blocks() -> Tensor:
+        operands = [*heads] if bias is None else [*heads, bias]
+        count = -(-length // BLOCK)
+        lengths = [ops.shape(x)[2] for x in operands]
+        plan = _Plan(formula, mask, *dropout, -(-length // count), lengths, loops.fixed_shapes())
+        return _joined(map_blocks(_block, count, operands, plan, training), heads[0], heads[2])
+
+    if isinstance(length, int):
+        return in_blocks() if length > LONG else whole()
+    return ops.cond(length > LONG, in_blocks, whole)
+
+
+def _block(number: Any, cut: Cut, plan: _Plan) -> Tensor:
+    first = number * plan.size
+    rows = ops.minimum(first + _range(plan.size), plan.lengths[0] - 1)  # The last may repeat.
+    columns = _columns(first, plan)
+    bias_rows = [ops.minimum(rows, length - 1) for length in plan.lengths[3:]]
+    queries, keys, values, *bias = cut([rows, columns, columns, *bias_rows])
+    own_bias = along(bias[0], columns, 3) if bias else None
+    terms = plan.mask.cut(rows, columns).terms(rows, columns, own_bias)
+    seed = plan.seed
+    if seed is not None:
+        seed += ops.array([_SEED_STRIDE, 0], seed.dtype) * ops.cast(number, seed.dtype)
+    return plan.formula(queries, keys, values, *terms, plan.rate, seed)[0]
+
+
+def _columns(first: Any, plan: _Plan) -> Tensor:
+    """The keys that the queries from `first` on may see."""
+    total, window = plan.lengths[1], plan.mask.window
+    before = window - 1 if window else total + plan.lengths[0]
+    after = 0 if plan.mask.causal else before
+    if plan.fixed_shapes:  # Every block takes as many keys as any needs.
+        count = loops.least(before + plan.size + after, total)
+        return ops.clip(first - before, 0, total - count) + _range(count)
+    start = ops.clip(first - before, 0, total - 1)
+    return ops.arange(start, loops.least(first + plan.size + after, total), dtype="int32")
+
+
+def _joined(blocks: Tensor, queries: Tensor, values: Tensor) -> Tensor:
+    """From `[blocks, batch, heads, size, dim]` to `[batch, heads, time, dim]`."""
+    (batch, heads, length, _), dim = ops.shape(queries), values.shape[-1]
+    count, _, _, size, _ = ops.shape(blocks)
+    joined = ops.reshape(ops.transpose(blocks, (1, 2, 0, 3, 4)), (batch, heads, count * size, dim))
+    return joined[:, :, :length]
+
+
+def _range(count: Any) -> Tensor:
+    return ops.arange(count, dtype="int32")
