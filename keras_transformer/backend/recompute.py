@@ -32,9 +32,9 @@ def recomputed(function: Callable[..., list[Tensor]], *tensors: Tensor) -> list[
 
 
 def map_blocks(
-    block: Block, count: Any, operands: list[Tensor], context: Any, training: bool | None
+    block: Block, shape: Sequence[Any], operands: list[Tensor], context: Any, differentiated: bool
 ) -> Tensor:
-    """The stacked results of `count` blocks, each of which works on a cut of the operands.
+    """The results of `shape[0]` blocks, stacked to `shape`. Each works on a cut of the operands.
 
     `block` closes over nothing. All else that it needs is in the nest `context`, which gets no
     gradient.
@@ -42,8 +42,7 @@ def map_blocks(
     if NAME == "tensorflow":
         from keras_transformer.backend.tf import recompute
 
-        with_gradient = may_be_differentiated(training)
-        return recompute.map_blocks(block, count, operands, context, with_gradient)
+        return recompute.map_blocks(block, shape, operands, context, differentiated)
 
     @keras.remat
     def run(number: Any, *whole: Tensor) -> Tensor:
@@ -53,5 +52,5 @@ def map_blocks(
         return block(number, cut, context)
 
     if NAME == "jax":
-        return ops.map(lambda number: run(number, *operands), ops.arange(count, dtype="int32"))
-    return ops.stack([run(number, *operands) for number in range(count)])
+        return ops.map(lambda number: run(number, *operands), ops.arange(shape[0], dtype="int32"))
+    return ops.stack([run(number, *operands) for number in range(shape[0])])

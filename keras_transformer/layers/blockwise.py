@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 from keras import ops
 
 from keras_transformer.backend import loops
-from keras_transformer.backend.recompute import Cut, map_blocks
+from keras_transformer.backend.recompute import Cut, map_blocks, may_be_differentiated
 from keras_transformer.backend.tensors import Tensor
 from keras_transformer.layers.masks import Mask, along
 
@@ -49,26 +49,46 @@ def attend_by_length(
     training: bool | None,
 ) -> Tensor:
     """The outputs of `formula` on the queries, keys and values in `heads`."""
-    length, key_length = (ops.shape(x)[2] for x in heads[:2])
+    length, differentiated = ops.shape(heads[0])[2], may_be_differentiated(training)
 
-    def whole() -> Tensor:
-        terms = mask.terms(_range(length), _range(key_length), bias)
-        return formula(*heads, *terms, *dropout)[0]
+    def whole(count: Any = None) -> Tensor:
+        """For all queries, or for the first `count`."""
+        queries, explicit, own_bias = (_first(count, x) for x in (heads[0], mask.explicit, bias))
+        positions = (_range(ops.shape(x)[2]) for x in (queries, heads[1]))
+        terms = mask._replace(explicit=explicit).terms(*positions, own_bias)
+        return formula(queries, *heads[1:], *terms, *dropout)[0]
 
-    def in_blocks() -> Tensor:
+    def in_blocks(count: Any = length) -> Tensor:
         operands = [*heads] if bias is None else [*heads, bias]
-        count = -(-length // BLOCK)
-        lengths = [ops.shape(x)[2] for x in operands]
-        plan = _Plan(formula, mask, *dropout, -(-length // count), lengths, loops.fixed_shapes())
-        return _joined(map_blocks(_block, count, operands, plan, training), heads[0], heads[2])
+        blocks, lengths = -(-count // BLOCK), [ops.shape(x)[2] for x in operands]
+        size = _even_size(length)
+        plan = _Plan(formula, mask, *dropout, size, lengths, loops.fixed_shapes())
+        batch, num_heads, dim = *ops.shape(heads[0])[:2], heads[2].shape[-1]
+        shape = (blocks, batch, num_heads, size, dim)
+        stacked = map_blocks(_block, shape, operands, plan, differentiated)
+        joined = ops.transpose(stacked, (1, 2, 0, 3, 4))
+        return ops.reshape(joined, (batch, num_heads, blocks * size, dim))[:, :, :count]
 
     if isinstance(length, int):
         return in_blocks() if length > LONG else whole()
-    return ops.cond(length > LONG, in_blocks, whole)
+    if not differentiated:
+        return ops.cond(length > LONG, in_blocks, whole)
+    # XLA cannot compile the gradient of that choice. So both ways run, one of them on no queries.
+    long = ops.where(length > LONG, length, 0)
+    return ops.concatenate([whole(length - long), in_blocks(long)], axis=2)
+
+
+def _even_size(length: Any) -> Any:
+    """That of the fewest equal blocks which cover the length."""
+    return (length - 1) // (abs(length - 1) // BLOCK + 1) + 1
+
+
+def _first(count: Any, by_query: Tensor) -> Tensor:
+    return by_query if count is None or by_query is None else by_query[:, :, :count]
 
 
 def _block(number: Any, cut: Cut, plan: _Plan) -> Tensor:
-    first = number * plan.size
+    first = ops.cast(number, "int32") * plan.size
     rows = ops.minimum(first + _range(plan.size), plan.lengths[0] - 1)  # The last may repeat.
     columns = _columns(first, plan)
     bias_rows = [ops.minimum(rows, length - 1) for length in plan.lengths[3:]]
@@ -91,14 +111,6 @@ def _columns(first: Any, plan: _Plan) -> Tensor:
         return ops.clip(first - before, 0, total - count) + _range(count)
     start = ops.clip(first - before, 0, total - 1)
     return ops.arange(start, loops.least(first + plan.size + after, total), dtype="int32")
-
-
-def _joined(blocks: Tensor, queries: Tensor, values: Tensor) -> Tensor:
-    """From `[blocks, batch, heads, size, dim]` to `[batch, heads, time, dim]`."""
-    (batch, heads, length, _), dim = ops.shape(queries), values.shape[-1]
-    count, _, _, size, _ = ops.shape(blocks)
-    joined = ops.reshape(ops.transpose(blocks, (1, 2, 0, 3, 4)), (batch, heads, count * size, dim))
-    return joined[:, :, :length]
 
 
 def _range(count: Any) -> Tensor:

@@ -88,6 +88,6 @@ class Heads:
 
     def _regularized(self, rows: Tensor) -> Tensor:
         if self._batch is not None and (regularizer := self._layer.projection_regularizer):
-            penalty = regularizer(rows)
+            penalty = regularizer(ops.cast(rows, "float32"))
             self._layer.add_loss(ops.divide_no_nan(penalty, ops.cast(self._batch, penalty.dtype)))
         return rows

@@ -183,6 +183,6 @@ def test_a_users_layer_that_takes_one_position_is_given_one(layer):
 
 
 def test_the_trial_refuses_a_pass_that_is_wrong(monkeypatch):
-    monkeypatch.setattr(CachedStep, "leave_gaps", lambda self, counts, end: None)
+    monkeypatch.setattr(CachedStep, "pad", lambda self, counts: None)
     replay = language_model().replay
     assert replay.verdict.cacheable and not replay.reads_at_once

@@ -47,16 +47,16 @@ def _only_after(event: tf.Tensor, tensors: Flat) -> list[tf.Tensor]:
         return [tf.identity(x) for x in tensors]
 
 
-def map_blocks(block: Any, count: Any, operands: Flat, context: Any, gradient: bool) -> tf.Tensor:
+def map_blocks(block: Any, shape: Any, operands: Flat, context: Any, gradient: bool) -> tf.Tensor:
     @tf.custom_gradient
     def run(*whole: tf.Tensor) -> tuple[tf.Tensor, Any]:
         def gradients(upstream: tf.Tensor) -> list[tf.Tensor]:
-            return _shared(_backward, block, count, whole, context, tf.convert_to_tensor(upstream))
+            return _shared(_backward, block, shape[0], whole, context, tf.convert_to_tensor(upstream))
 
         with record.stop_recording():
-            return _shared(_forward, block, count, whole, context), gradients
+            return _shared(_forward, block, shape, whole, context), gradients
 
-    return run(*operands) if gradient else _shared(_forward, block, count, operands, context)
+    return run(*operands) if gradient else _shared(_forward, block, shape, operands, context)
 
 
 def _shared(function: Any, *arguments: Any) -> Any:
@@ -81,11 +81,17 @@ def _loop(body: Callable[[tf.Tensor, Any], Any], count: Any, start: Any) -> Any:
 
 
 @traced_once(by_shape=True)
-def _forward(block: Any, count: Any, operands: Flat, context: Any) -> tf.Tensor:
-    def add_block(number: tf.Tensor, results: tf.TensorArray) -> tf.TensorArray:
-        return results.write(number, block(number, lambda at: _cut(operands, at), context))
+def _forward(block: Any, shape: Any, operands: Flat, context: Any) -> tf.Tensor:
+    """A `TensorArray` could not stack no blocks: it takes no shape that is known only now."""
+    count, *each = shape
+    kind = {"element_shape": each, "element_dtype": operands[0].dtype}
 
-    return _loop(add_block, count, tf.TensorArray(operands[0].dtype, count)).stack()
+    def add_block(number: tf.Tensor, results: tf.Tensor) -> tf.Tensor:
+        result = block(number, lambda at: _cut(operands, at), context)
+        return tf.raw_ops.TensorListSetItem(input_handle=results, index=number, item=result)
+
+    results = _loop(add_block, count, tf.raw_ops.TensorListReserve(num_elements=count, **kind))
+    return tf.raw_ops.TensorListStack(input_handle=results, **kind)
 
 
 @traced_once(by_shape=True)
@@ -95,6 +101,8 @@ def _backward(
     """The sums have their positions first. A block's part is then added in place, at its own
     cost, so a window's time stays linear.
     """
+    if in_xla():  # It compiles the loop even for no blocks, and cannot index an empty tensor.
+        upstream = tf.pad(upstream, [[0, 1], *[[0, 0]] * 4])
 
     def add_block(number: tf.Tensor, sums: Flat) -> Flat:
         places, pieces = [], []
@@ -110,8 +118,13 @@ def _backward(
         parts = map(_positions_first, tape.gradient(result, pieces, upstream[number], _ZEROS))
         return list(map(tf.tensor_scatter_nd_add, sums, places, parts))
 
-    sums = _loop(add_block, count, [tf.zeros_like(_positions_first(x)) for x in operands])
-    return [tf.transpose(x, (1, 2, 0, 3)) for x in sums]
+    def summed() -> list[tf.Tensor]:
+        sums = _loop(add_block, count, [tf.zeros_like(_positions_first(x)) for x in operands])
+        return [tf.transpose(x, (1, 2, 0, 3)) for x in sums]
+
+    if isinstance(count, int):
+        return summed()
+    return tf.cond(count > 0, summed, lambda: list(map(tf.zeros_like, operands)))
 
 
 def _positions_first(x: tf.Tensor) -> tf.Tensor:
