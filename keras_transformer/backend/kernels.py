@@ -85,10 +85,6 @@ def layer_norm(inputs: Tensor, gamma: Tensor, beta: Tensor, epsilon: float) -> T
     return ops.cast(outputs, inputs.dtype)
 
 
-def dropout(inputs: Tensor, rate: float, seeds: Any) -> Tensor:
-    return keras.random.dropout(inputs, rate, seed=seeds)
-
-
 def softmax(scores: Tensor) -> Tensor:
     """Over the last axis. Over a single key, Keras's own would warn of a likely mistake."""
     return ops.exp(scores - scores) if scores.shape[-1] == 1 else ops.softmax(scores)
@@ -98,7 +94,3 @@ def log_sum_exp(logits: Tensor, highest: Tensor) -> Tensor:
     """Of each row of `[rows, vocab]`, given its highest entry."""
     # Softmax is one pass over the logits, and the likeliest token's probability cannot underflow.
     return highest - ops.log(ops.max(ops.softmax(logits), axis=1))
-
-
-def is_tuned() -> bool:
-    return NAME == "tensorflow"

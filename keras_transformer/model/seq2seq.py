@@ -311,6 +311,7 @@ def _is_plain(call: Call) -> bool:
     """Known to treat each row alone, in float32, and to add no loss."""
     layers = nested_layers(call.operation) if isinstance(call.operation, keras.Layer) else ()
     return is_known(call) and all(
-        layer.dtype_policy.name == "float32" and layer.activity_regularizer is None
+        layer.dtype_policy.name == "float32"
+        and not (layer.activity_regularizer or getattr(layer, "projection_regularizer", None))
         for layer in layers
     )

@@ -51,7 +51,9 @@ def map_blocks(block: Any, shape: Any, operands: Flat, context: Any, gradient: b
     @tf.custom_gradient
     def run(*whole: tf.Tensor) -> tuple[tf.Tensor, Any]:
         def gradients(upstream: tf.Tensor) -> list[tf.Tensor]:
-            return _shared(_backward, block, shape[0], whole, context, tf.convert_to_tensor(upstream))
+            return _shared(
+                _backward, block, shape[0], whole, context, tf.convert_to_tensor(upstream)
+            )
 
         with record.stop_recording():
             return _shared(_forward, block, shape, whole, context), gradients

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import tensorflow as tf
 from tensorflow.python.eager import context  # The public switch for Grappler is global.
 
 Function = Callable[..., Any]
