@@ -50,7 +50,7 @@ class Mask(NamedTuple):
         Softmax spreads a query that sees none over the padding, which must not count.
         """
         given = [ops.cast(x, "float32") for x in (bias, self.spoiled) if x is not None]
-        term = functools.reduce(ops.add, given) if given else None
+        term = sum(given[1:], given[0]) if given else None
         if (visible := self.visible(queries, keys)) is None:
             return term, None
         sighted = ops.any(visible, axis=-1, keepdims=True)
