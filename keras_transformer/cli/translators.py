@@ -109,7 +109,7 @@ def _export(path: Path, options: dict[str, Any], hears: bool) -> tuple[Replies, 
     steps = [name for name in (*TEXT_STEPS, *OF_SPANS, "glossary") if name in options]
     if any(options[name] != fixed.get(name, False) for name in steps) and loads_back:
         # The graph has its steps on text built in, and the model behind it has not.
-        return _model([str(path)], fixed | options, None, hears)
+        return _model([str(path)], options, None, hears)
     signature, inputs = _signature_for(card, options)
     exported = runtime.ExportedModel(path, [signature], quick_start=True)
     if "prefix" in exported.signatures[signature]:
