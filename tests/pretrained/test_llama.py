@@ -203,8 +203,8 @@ def test_a_token_that_only_the_tokenizers_config_adds_is_refused(tmp_path):
 @pytest.mark.slow
 @pytest.mark.tensorflow
 def test_its_export_answers_as_the_model_does(model, tmp_path):
-    exported = kt.ExportedModel(kt.export(model, tmp_path, signatures=["score"], max_length=3))
-    assert exported.translate(PROMPTS) == model.translate(PROMPTS, max_length=3)
+    exported = kt.ExportedModel(kt.export(model, tmp_path, signatures=["score"], **TYPED))
+    assert exported.translate(PROMPTS) == model.translate(PROMPTS, **TYPED)
     scored = exported("score", target=["a", " a"])["score"]
     support.assert_close(scored, model.score(None, ["a", " a"]).per_sentence)
     assert exported(text=["a\x04b", "", " "])["status"].tolist() == [kt.Status.UNKNOWN_TEXT, 0, 0]
