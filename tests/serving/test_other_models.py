@@ -113,3 +113,19 @@ def test_recurrent_layers_are_exported_for_a_cpu_where_keras_sees_a_gpu(
     assert b"Cudnn" not in (version / "saved_model.pb").read_bytes()
     afterwards = tf.function(gru, autograph=False).get_concrete_function(floats(2, 3, 8))
     assert "CudnnRNNV3" in {op.type for op in afterwards.graph.get_operations()}
+
+
+@pytest.mark.slow
+def test_a_model_that_reads_padding_answers_each_text_as_if_alone(tokenizer, tmp_path):
+    source, target = support.id_inputs()
+    embed = kt.PositionalEmbedding(tokenizer.vocab_size, 8, pad_id=None)
+    logits = embed(kt.DecoderBlock(2, 8)(embed(target), embed(source)), reverse=True)
+    model = support.perturbed(kt.Seq2Seq([source, target], logits, tokenizer=tokenizer))
+    options, texts = {"beam_size": 1, "max_length": 3}, ["one", "two three four five", "", "two"]
+    with pytest.warns(kt.DecodingWarning, match="padding"):
+        exported = kt.ExportedModel(kt.export(model, tmp_path, signatures=["score"], **options))
+    for signature, others in {"serving_default": {}, "score": {"target": ["eins"] * 4}}.items():
+        together = exported(signature, text=texts, **others)["score"]
+        rows = [{name: x[:1] for name, x in others.items()} | {"text": [text]} for text in texts]
+        assert_close(together, np.concatenate([exported(signature, **x)["score"] for x in rows]))
+    assert exported(text=[""])["status"] == [Status.EMPTY]

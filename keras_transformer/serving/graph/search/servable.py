@@ -55,8 +55,8 @@ class Search(Servable):
         names = _names(names, {"tokens": reads_text, "chat": translator.can_chat})
         self._intakes = {x: translator.chatting.intake if x == "chat" else intake for x in names}
         self.inputs = {name: signatures.inputs_of(name, x) for name, x in self._intakes.items()}
-        # A server fails all the rows that it merges if their arrays differ in shape.
-        self.merges = model.replay.verdict.ignores_padding and reads_text
+        self.merges = reads_text  # A server fails the rows that it merges if their shapes differ.
+        _ = model.replay.verdict  # The trial needs the model's own weights, and leaves a sample.
         self.by_chance = default.samples and default.seed is None
         self.near_ties = ("text", "tokens", "truncated", "status") if is_half(model) else ()
         strings = GraphStrings(intake.source_tokenizer, intake.tokenizer)
@@ -98,10 +98,9 @@ class Search(Servable):
         }
 
     def _sample_source(self) -> Arrays:
-        """Of text, just one row if padding would change the answers."""
         model, source = self.model, self.model.replay.source
         if model.source_tokenizer is not None:
-            return {"text": as_strings(TEXTS if self.merges else TEXTS[:1])}
+            return {"text": as_strings(TEXTS)}
         if source.front_end is not None:
             return {"audio": np.array([hum(source.front_end.sample_rate)], object)}
         prompts = {"prompt": np.array([[model.end_id], [model.pad_id]])}

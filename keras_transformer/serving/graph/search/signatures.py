@@ -9,7 +9,8 @@ import tensorflow as tf
 from keras import ops
 
 from keras_transformer.backend.tensors import Tensor, fresh_seeds, library_of
-from keras_transformer.decoding.engine import Engine, Job
+from keras_transformer.backend.tf.loops import in_pieces
+from keras_transformer.decoding.engine import Engine, Job, at_once
 from keras_transformer.decoding.search.loop import Outcome
 from keras_transformer.decoding.search.task import SearchOptions
 from keras_transformer.model.options import DecodingOptions
@@ -97,15 +98,40 @@ class SharedSearches:
         self._traced: dict[Any, Any] = {}
 
     def search(self, job: Job, options: SearchOptions, lengths: Tensor) -> Outcome:
-        specs = tf.nest.map_structure(lambda x: tf.TensorSpec([None, *x.shape[1:]], x.dtype), job)
-        key = (options, repr(specs))
-        if key not in self._traced:
-            search = functools.partial(self._search, options=options)
-            self._traced[key] = tf.function(search, [specs], autograph=False)
-        outcome = self._traced[key](job)
+        if self._would_read_our_padding(lengths):
+            time = ops.max(job.rows["stop_length"], initial=0)
+            whole = self._engine.search_whole
+            outcome = _unpadded(
+                lambda x: whole(x, options, None, time), job, lengths, options.width
+            )
+        else:
+            outcome = self._shared(job, options)
         for part in outcome.hypotheses:
             part.set_shape([None, options.n_best, None][: part.shape.rank])
         return outcome
 
     def log_probs(self, job: Job, lengths: Tensor) -> Tensor:
+        if self._would_read_our_padding(lengths):
+            return _unpadded(self._engine.log_probs, job, lengths, 1)
         return self._engine.log_probs(job)
+
+    def _shared(self, job: Job, options: SearchOptions) -> Outcome:
+        specs = tf.nest.map_structure(lambda x: tf.TensorSpec([None, *x.shape[1:]], x.dtype), job)
+        key = (options, repr(specs))
+        if key not in self._traced:
+            search = functools.partial(self._search, options=options)
+            self._traced[key] = tf.function(search, [specs], autograph=False)
+        return self._traced[key](job)
+
+    def _would_read_our_padding(self, lengths: Tensor) -> bool:
+        return lengths is not None and not self._engine.replay.verdict.ignores_padding
+
+
+def _unpadded(function: Callable[[Job], Any], job: Job, lengths: Tensor, width: int) -> Any:
+    """`function(job)`, with only sources of equal length together, as in `translate`."""
+
+    def on_piece(piece: tuple[Job, Tensor]) -> Any:
+        rows, length = piece[0], ops.max(piece[1], initial=1)
+        return function(rows._replace(source={"source": rows.source["source"][:, :length]}))
+
+    return in_pieces(on_piece, (job, lengths), lengths, *at_once(width), only_equal=True)
