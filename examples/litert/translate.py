@@ -11,6 +11,7 @@ It needs `ai-edge-litert` and `sentencepiece`, and neither TensorFlow nor keras_
 import argparse
 import json
 import re
+import string
 import sys
 import unicodedata
 from pathlib import Path
@@ -132,18 +133,22 @@ def _highest(totals: np.ndarray, count: int) -> list[tuple[int, int]]:
     return [divmod(cell, totals.shape[1]) for cell in cells if flat[cell] > -np.inf]
 
 
-def step_needed(text: str, options: SimpleNamespace) -> str | None:
+def step_needed(text: str, options: SimpleNamespace, letters: set[str]) -> str | None:
     """The name of a step on text that the model has, unless it is sure to leave this text alone."""
-    initials = [word[0] for word in re.findall(r"[^\W\d_][\w'’-]*", text)]
+    words = re.findall(r"[^\W\d_][\w'’-]*", text)
+    initials = "".join(word[0] for word in words)
     signs = set(options.source_signs or ORDINARY_SIGNS) & set(ORDINARY_SIGNS) | {" "}
     scripts = tuple("CJK" if x == "Han" else x.upper() for x in options.source_scripts) or ("",)
     are_plain = (
         unicodedata.name(x, "").startswith(scripts) if x.isalpha() else x in signs for x in text
     )
+    has_foreign_name = any(
+        word[0].isupper() and not word.isascii() and set(word.lower()) - letters for word in words
+    )
     applies = {
         "split_sentences": SEVERAL_PARTS.search(text) or not initials,
-        "match_case": text.isupper() or (len(initials) > 2 and "".join(initials).isupper()),
-        "protect_spans": not all(are_plain) or re.search(r"\w[.:]\w", text),
+        "match_case": text.isupper() or (len(initials) > 2 and initials.isupper()),
+        "protect_spans": not all(are_plain) or has_foreign_name or re.search(r"\w[.:]\w", text),
         "glossary": any(term.lower() in text.lower() for term, _ in options.glossary),
     }
     return next((name for name in applies if getattr(options, name) and applies[name]), None)
@@ -163,6 +168,8 @@ class Translator(Searcher):
             json.loads((folder / f"{x}_vocabulary.json").read_bytes()) for x in sides
         )
         self._ids = {piece: token for token, piece in enumerate(read)}
+        own = getattr(self.options, "source_letters", None)
+        self._letters = set(string.printable + ("".join(read) if own is None else own))
 
     def translate(self, text: str) -> tuple[str, list[str]]:
         """The output, and a warning for each thing that was cut or not understood."""
@@ -170,7 +177,7 @@ class Translator(Searcher):
         pieces = self._reader.encode(text.strip(" \t\n\v\f\r"), out_type=str)
         if not pieces:
             return "", warnings
-        if step := step_needed(text.rstrip(), self.options):
+        if step := step_needed(text.rstrip(), self.options, self._letters):
             raise ValueError(f"it needs the model's `{step}`, which only a SavedModel can do")
         unknown = self._ids.get("<unk>")
         if not all(piece in self._ids for piece in pieces):
@@ -182,7 +189,8 @@ class Translator(Searcher):
         if not set(tokens[-1:]) & set(self._ends):
             warnings.append("the output was cut at its length cap")
         written = [self._written[token] for token in tokens if token not in self._ends]
-        return self._writer.decode_pieces(written).replace("▁", " ").strip(" "), warnings
+        output = self._writer.decode_pieces(written).replace("▁", " ").strip(" ")
+        return output if "\ufffd" in text else output.replace("\ufffd", ""), warnings
 
 
 def main() -> None:

@@ -3,6 +3,7 @@
 import json
 import runpy
 import shutil
+import string
 import subprocess
 import sys
 
@@ -105,7 +106,8 @@ def test_the_client_translates_without_tensorflow_and_reports_a_long_line(folder
 @pytest.mark.parametrize(
     ("text", "step"),
     [
-        ("Where is Zoë's dog, Tom?", None),
+        ("Where is José's dog, Tom?", "protect_spans"),
+        ("Where is Müller's dog, Tom?", None),
         ("It rained. We left.", "split_sentences"),
         ("- Sit down.", "split_sentences"),
         ("SIT DOWN", "match_case"),
@@ -119,8 +121,9 @@ def test_the_client_translates_without_tensorflow_and_reports_a_long_line(folder
 def test_the_client_knows_which_text_needs_a_step_that_it_lacks(client, text, step):
     steps = {"split_sentences": True, "match_case": True, "protect_spans": True}
     options = kt.DecodingOptions(**steps, source_scripts=["Latin"], glossary={"car": "coche"})
-    assert client["step_needed"](text, options) == step
-    assert client["step_needed"](text, kt.DecodingOptions()) is None
+    letters = set(string.ascii_letters + "ü'")
+    assert client["step_needed"](text, options, letters) == step
+    assert client["step_needed"](text, kt.DecodingOptions(), letters) is None
 
 
 def test_the_client_refuses_such_a_line_and_goes_on(folder, tmp_path):

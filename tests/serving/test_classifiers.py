@@ -53,7 +53,7 @@ def test_a_bad_row_gets_a_status_and_spares_its_neighbours(served, model, tokeni
     assert not outputs["scores"][[1, 2, 6]].any() and not outputs["label"][[1, 2, 6]].any()
     assert served(text=[""])["status"] == [Status.EMPTY]
     assert served(text=[])["scores"].shape == (0, 3)
-    with pytest.warns(kt.DataWarning, match="SOURCE_CUT"):
+    with pytest.warns(kt.DataWarning, match="cut to 16 tokens"):
         served.classify(["one " * 17])
 
 
