@@ -54,9 +54,10 @@ def searching(preset: str, vocab: int, calls: int, rows: int) -> Work:
     return lambda: [model.generate(x, beam_size=4, max_length_ratio=1.0) for x in batches]
 
 
-def training(algorithm: str, lengths: tuple[int, ...] = (16,)) -> Work:
+def training(algorithm: str, lengths: tuple[int, ...] = (16,), layers: int = 4) -> Work:
     """A step of `tiny` on 1,536 tokens, for each of these lengths."""
-    model, rng = kt.build_transformer("tiny", Ids(8000)), np.random.default_rng(0)
+    config = kt.TransformerConfig.preset("tiny", encoder_layers=layers, decoder_layers=layers)
+    model, rng = kt.build_transformer(config, Ids(8000)), np.random.default_rng(0)
     model.compile(kt.Recipe(algorithm=algorithm).optimizer())
     batches = [rng.integers(4, 8000, (3, 1536 // size, size), "int32") for size in lengths]
     return lambda: [model.train_on_batch({"source": s, "target": t}, y) for s, t, y in batches]
@@ -121,9 +122,8 @@ def on_jax() -> dict[str, Workload]:
     one_program = {
         "fitting.jax.steps.SplitSteps.make_train_function": keras.Model.make_train_function
     }
-    one_by_one = {"fitting.jax.steps._updated": lambda muon, *state: muon.stateless_apply(*state)}
-    paths = {"The step in two programs": one_program, "Muon's matrices together": one_by_one}
-    prepare = functools.partial(first_steps, "muon", (8, 16))
+    paths = {"The step in two programs": one_program}
+    prepare = functools.partial(first_steps, "muon", (8, 16), 2)
     return {"first-shapes": Workload(prepare, paths, is_first_call=True)}
 
 

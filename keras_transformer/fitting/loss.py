@@ -41,6 +41,11 @@ def _log(probabilities: Tensor) -> Tensor:
     return ops.log(ops.maximum(ops.cast(probabilities, "float32"), 1e-30))
 
 
+def _logits(outputs: Tensor, from_logits: bool) -> Tensor:
+    """Keras's softmax keeps its input, so one that the caller has not mentioned does no harm."""
+    return getattr(outputs, "_keras_logits", outputs) if from_logits else _log(outputs)
+
+
 class PerTokenLoss(keras.losses.Loss):
     """Divides by the real tokens' weight, where Keras's default divides by all positions."""
 
@@ -61,7 +66,7 @@ class PerTokenLoss(keras.losses.Loss):
     def _cross_entropy(self, labels: Tensor, outputs: Tensor, smoothing: float) -> Tensor:
         counts = self._weights(labels)  # A label that does not, such as -100, may have no logit.
         labels = ops.reshape(ops.cast(labels, counts.dtype), ops.shape(counts)) * counts
-        return cross_entropy(labels, outputs if self.from_logits else _log(outputs), smoothing)
+        return cross_entropy(labels, _logits(outputs, self.from_logits), smoothing)
 
     def __call__(self, y_true: Tensor, y_pred: Tensor, sample_weight: Tensor = None) -> Tensor:
         return super().__call__(y_true, y_pred, self._weights(y_true, sample_weight))
@@ -117,7 +122,7 @@ class RDrop(SequenceLoss):
 
     def call(self, y_true: Tensor, y_pred: Tensor) -> Tensor:
         passes = ops.split(y_pred, 2, axis=-1)
-        p, q = (ops.log_softmax(x if self.from_logits else _log(x)) for x in passes)
+        p, q = (ops.log_softmax(_logits(x, self.from_logits)) for x in passes)
         divergences = ops.sum((ops.exp(p) - ops.exp(q)) * (p - q), axis=-1)
         entropies = (self._cross_entropy(y_true, x, self.label_smoothing) for x in passes)
         return (sum(entropies) + self.weight * divergences) / 2
@@ -232,7 +237,7 @@ class Perplexity(PerTokenMetric):
         self._direction = "down"
 
     def _of_tokens(self, labels: Tensor, logits: Tensor) -> Tensor:
-        return cross_entropy(labels, logits if self.from_logits else _log(logits))
+        return cross_entropy(labels, _logits(logits, self.from_logits))
 
     def result(self) -> Tensor:
         return ops.exp(super().result())

@@ -124,24 +124,27 @@ def test_fused_updates_equal_keras_own_which_they_never_call(make, monkeypatch):
 
     expected, fused = state_after_three_steps(make()), make()
     fuse(fused)
-    monkeypatch.setattr(type(fused), "update_step", not_taken("the fused update"))
+    without_stock_adam(fused, monkeypatch)
     assert_same_weights(state_after_three_steps(fused), expected, 1e-4)
 
 
-def test_muons_update_is_not_inlined_for_each_weight():
+def test_muons_iteration_is_not_inlined_for_each_weight():
     import tensorflow as tf
 
-    from keras_transformer.fitting.tf import fused_updates
+    from keras_transformer.fitting.tf.fused_updates import fuse
 
-    def update(x):
-        return fused_updates._muon(x, x, 1.0, fused_updates._Rule(0.9, (1, 1, 1), 1, 1.0))
-
+    fuse(muon := keras.optimizers.Muon())
     with tf.compat.v1.Graph().as_default(), tf.compat.v1.Session() as session:
         x, ran = tf.compat.v1.placeholder("float32", (2, 2)), tf.compat.v1.RunMetadata()
         options = tf.compat.v1.RunOptions(output_partition_graphs=True)
-        session.run(update(x), {x: np.eye(2)}, options, ran)
+        session.run(muon.zeropower_via_newtonschulz5(x, 2), {x: np.eye(2)}, options, ran)
     kinds = [node.op for graph in ran.partition_graphs for node in graph.node]
     assert "PartitionedCall" in kinds and not any("MatMul" in kind for kind in kinds)
+
+
+def without_stock_adam(optimizer, monkeypatch):
+    name = "_adamw_update_step" if isinstance(optimizer, keras.optimizers.Muon) else "update_step"
+    monkeypatch.setattr(type(optimizer), name, not_taken("the fused update"))
 
 
 def not_taken(path):
@@ -154,7 +157,7 @@ def test_fit_takes_every_fast_path(algorithm, monkeypatch):
 
     model = tied_model()
     model.compile(kt.Recipe(algorithm=algorithm).optimizer())
-    monkeypatch.setattr(type(model.optimizer), "update_step", not_taken("the fused update"))
+    without_stock_adam(model.optimizer, monkeypatch)
     compiled_loss = type(model._compile_loss)  # Building it by a trial would also call it.
     monkeypatch.setattr(compiled_loss, "call", not_taken("the shorter step, or the direct build"))
     without_grappler = mock.Mock(wraps=replicas.without_grappler)

@@ -1,7 +1,10 @@
 """On JAX, the step in two programs equals Keras's own, and compiles its update once."""
 
+from unittest import mock
+
 import keras
 import pytest
+from keras.optimizers import Muon
 
 from tests import support
 from tests.support import assert_close, padded_ids, teacher_forcing
@@ -9,8 +12,8 @@ from tests.support import assert_close, padded_ids, teacher_forcing
 pytestmark = pytest.mark.skipif(keras.backend.backend() != "jax", reason="needs the JAX backend")
 
 OPTIMIZERS = {
-    "muon": lambda: keras.optimizers.Muon(1e-2, epsilon=1e-3, global_clipnorm=1.0, use_ema=True),
-    "accumulating": lambda: keras.optimizers.Muon(epsilon=1e-3, gradient_accumulation_steps=2),
+    "muon": lambda: Muon(1e-2, epsilon=1e-3, global_clipnorm=1.0, use_ema=True),
+    "accumulating": lambda: Muon(epsilon=1e-3, gradient_accumulation_steps=2),
     "scaled": lambda: keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(0.1, 0.9)),
 }
 
@@ -34,13 +37,8 @@ def test_it_gives_the_weights_and_logs_of_the_step_of_keras(name):
         assert_close(found, expected, 1e-4)
 
 
-def test_the_update_is_traced_once_and_for_each_shape_of_matrix(monkeypatch):
-    shapes, own = [], keras.optimizers.Muon.zeropower_via_newtonschulz5
-
-    def counted(self, matrix, steps):
-        shapes.append(matrix.shape)
-        return own(self, matrix, steps)
-
-    monkeypatch.setattr(keras.optimizers.Muon, "zeropower_via_newtonschulz5", counted)
-    trained(keras.optimizers.Muon(), by_keras=False)
-    assert sorted(shapes) == [(16, 16), (16, 32), (32, 16)]
+def test_the_update_is_traced_once_for_batches_of_two_shapes(monkeypatch):
+    apply = mock.create_autospec(Muon.stateless_apply, side_effect=Muon.stateless_apply)
+    monkeypatch.setattr(Muon, "stateless_apply", apply)
+    trained(Muon(), by_keras=False)
+    apply.assert_called_once()

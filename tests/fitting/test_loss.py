@@ -224,3 +224,13 @@ def test_the_schedule_is_the_papers(step):
     schedule = kt.WarmupSchedule((512 * 4000) ** -0.5, 4000)
     expected = 512**-0.5 * min(step**-0.5, step * 4000**-1.5)
     assert float(schedule(step - 1)) == pytest.approx(expected, 1e-5)
+
+
+@pytest.mark.tensorflow
+def test_a_plain_models_softmax_is_not_taken_for_logits():
+    labels, logits = np.array([[1, 2, 0]]), np.random.default_rng(0).normal(0, 3, (1, 3, 4))
+    model = keras.Sequential([keras.Input((3, 4)), keras.layers.Activation("softmax")])
+    model.compile(loss=kt.SequenceLoss(0.0), metrics=[kt.Perplexity()])
+    expected = reference.cross_entropy(labels, logits)[labels != 0].mean()
+    found = model.evaluate(logits, labels, verbose=0)
+    assert found == pytest.approx([expected, np.exp(expected)], 1e-4)
