@@ -63,7 +63,7 @@ from keras_transformer.tokenizers.sentencepiece import Tokenizer
 from keras_transformer.tokenizers.vectorizer import VectorizerTokenizer
 from keras_transformer.training.config_file import read_config
 from keras_transformer.training.recipe import Recipe
-from keras_transformer.training.run import train
+from keras_transformer.training.train import train
 
 __all__ = [
     "AlibiBias",

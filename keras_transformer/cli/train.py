@@ -112,15 +112,14 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _settings(kt: Any, arguments: argparse.Namespace) -> tuple[Any, Any]:
+    """Only what the command names, since a resumed run keeps the rest."""
+    from keras_transformer.training.config_file import named_settings
+
     default = "fine-tune" if arguments.init else "tiny"
-    if arguments.config:
-        config, recipe = kt.read_config(arguments.config, arguments.preset, default=default)
-        if arguments.init and config not in map(kt.TransformerConfig.preset, _PRESETS):
-            raise InputError(
-                f"--init keeps its model as it is: take [model] out of {arguments.config}."
-            )
-    else:
-        config = kt.TransformerConfig.preset(arguments.preset or "tiny")
-        recipe = kt.Recipe.preset(arguments.preset or default)
+    config, recipe = named_settings(arguments.config, arguments.preset, default)
+    if arguments.init and config not in (None, *map(kt.TransformerConfig.preset, _PRESETS)):
+        raise InputError(
+            f"--init keeps its model as it is: take [model] out of {arguments.config}."
+        )
     switches = [*_CHOICES, "clean", "hold_out_dev", "separate_vocabularies"]
     return config, recipe.replace(**given(arguments, [*_BUDGET, *_RECIPE, *switches]))

@@ -124,12 +124,12 @@ def _export(path: Path, options: dict[str, Any], hears: bool) -> tuple[Replies, 
 
 def _signature_for(card: dict[str, Any], options: dict[str, Any]) -> tuple[str, dict[str, Any]]:
     """The signature that can honour the flags, and its other inputs."""
-    fixed = {**dict.fromkeys(TEXT_STEPS, False), **card["decoding"]}
+    fixed = card["decoding"]
     searches = all(fixed.get(name) is None for name in _SAMPLING)
     if options.get("temperature") == 0 and searches and fixed["beam_size"] == 1:  # It is greedy.
         options = {name: x for name, x in options.items() if name not in (*_SAMPLING, "beam_size")}
     changed = {name: value for name, value in options.items() if value != fixed.get(name)}
-    offered = card.get("signatures", ()) if searches else ()
+    offered = card["signatures"] if searches else ()
     if not changed:
         return DEFAULT, {}
     if "n_best" in offered and set(changed) == {"n_best"}:

@@ -9,13 +9,12 @@ import functools
 import itertools
 import math
 import random
-from collections.abc import Iterator
 
 from sentencepiece import sentencepiece_model_pb2
 
 _SPACE = "▁"
-_MOST_PIECES = 32  # Of a word. Text without spaces is cut there, as the work grows with its square.
-_KEPT_LATTICES = 2**13
+_MOST_LETTERS = 40  # Text without spaces is taken in such stretches, as a word's work grows fast.
+_KEPT_MERGES, _KEPT_LATTICES = 2**16, 2**13
 
 
 class Recutter:
@@ -31,37 +30,42 @@ class Recutter:
         self._pieces = {at: x for x, at in self._ids.items() if set(x) <= self._ids.keys()}
         is_bpe = model.trainer_spec.model_type == model.trainer_spec.BPE
         self._cut = self._with_skipped_merges if is_bpe else self._through_the_lattice
+        self._merged = functools.lru_cache(_KEPT_MERGES)(self._merged_without)
         self._lattice = functools.lru_cache(_KEPT_LATTICES)(self._lattice_of)
         self._dropout, self._draw = dropout, rng.random
 
     def __call__(self, ids: list[int]) -> list[int]:
         """Other ids for the text that `ids` spell."""
-        return list(itertools.chain.from_iterable(self._by_word(ids)))
-
-    def _by_word(self, ids: list[int]) -> Iterator[list[int]]:
-        word: list[str] = []
+        recut, word = [], ""
         for token in ids:
             piece = self._pieces.get(token)
-            if word and (piece is None or piece[0] == _SPACE or len(word) == _MOST_PIECES):
-                yield [self._ids[part] for part in self._cut(word)]
-                word = []
+            if word and (piece is None or piece[0] == _SPACE or len(word) > _MOST_LETTERS):
+                recut += self._cut(word)
+                word = ""
             if piece is None:
-                yield [token]
+                recut.append(token)
             else:
-                word.append(piece)
-        yield [self._ids[part] for part in self._cut(word)]
+                word += piece
+        return recut + self._cut(word)
 
-    def _with_skipped_merges(self, usual: list[str]) -> list[str]:
-        """Merges letters, the best pair first. Most words skip no merge, and need none of it."""
-        parts = list("".join(usual))
-        first_skip = math.log1p(-self._draw()) // math.log1p(-self._dropout)
-        if first_skip >= len(parts) - len(usual):
-            return usual
+    def _with_skipped_merges(self, word: str) -> list[int]:
+        """Draws how far off each skip is, so that a common word is seldom merged anew."""
+        skips: tuple[int, ...] = ()
+        skip = -1
+        while True:
+            ids, tried = self._merged(word, skips)
+            skip += 1 + int(math.log1p(-self._draw()) / math.log1p(-self._dropout))
+            if skip >= tried:
+                return ids
+            skips += (skip,)
+
+    def _merged_without(self, word: str, skips: tuple[int, ...]) -> tuple[list[int], int]:
+        """Merges letters, the best pair first. Also counts the merges tried, as `skips` does."""
+        parts, tried = list(word), 0
         scores = [self._scores.get(a + b, -math.inf) for a, b in itertools.pairwise(parts)]
-        tried = 0
         while (best := max(scores, default=-math.inf)) > -math.inf:
             at = scores.index(best)
-            if tried == first_skip or (tried > first_skip and self._draw() < self._dropout):
+            if tried in skips:
                 scores[at] = -math.inf
             else:
                 parts[at : at + 2] = [parts[at] + parts[at + 1]]
@@ -69,16 +73,16 @@ class Recutter:
                 for pair in range(max(at - 1, 0), min(at + 1, len(scores))):
                     scores[pair] = self._scores.get(parts[pair] + parts[pair + 1], -math.inf)
             tried += 1
-        return parts
+        return [self._ids[part] for part in parts], tried
 
-    def _through_the_lattice(self, usual: list[str]) -> list[str]:
-        word, parts, start = "".join(usual), [], 0
-        lattice = self._lattice(word)
+    def _through_the_lattice(self, word: str) -> list[int]:
+        lattice, ids, start = self._lattice(word), [], 0
         while start < len(word):
             pieces, shares = lattice[start]
-            parts.append(pieces[bisect.bisect(shares, self._draw() * shares[-1])])
-            start += len(parts[-1])
-        return parts
+            piece = pieces[bisect.bisect(shares, self._draw() * shares[-1])]
+            ids.append(self._ids[piece])
+            start += len(piece)
+        return ids
 
     def _lattice_of(self, word: str) -> list[tuple[list[str], list[float]]]:
         """For each letter: the pieces that may begin there, and the running sum of their odds."""

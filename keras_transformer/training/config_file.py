@@ -12,12 +12,12 @@ from typing import Any
 
 from keras_transformer.data.corpus.lines import read_lines
 from keras_transformer.errors import InputError
+from keras_transformer.model import migrations
 from keras_transformer.model.presets import TransformerConfig
 from keras_transformer.training.recipe import Recipe
-from keras_transformer.training.run_folder import completed
 
 _SECTIONS = {"model": TransformerConfig, "recipe": Recipe}
-_RECORDS = ("format_version", "data", "init")  # Also in a run's own config.json, and not settings.
+_RECORDS = ["format_version", "data", "init"]  # Also in a run's own config.json, and not settings.
 
 
 def read_config(
@@ -30,14 +30,28 @@ def read_config(
         preset: Takes the place of the file's `preset`.
         default: The preset where neither names one.
     """
-    settings = completed(_parse(Path(path)))
-    records = _RECORDS if "format_version" in settings else ()
+    config, recipe = named_settings(path, preset, default)
+    return config or TransformerConfig.preset(_shape_of(default)), recipe
+
+
+def named_settings(
+    path: str | Path | None, preset: str | None, default: str
+) -> tuple[TransformerConfig | None, Recipe]:
+    """As `read_config`, but the model is None unless a preset or the file says what it is."""
+    settings, records = _parse(Path(path)) if path else {}, []
+    if "format_version" in settings:
+        settings, records = migrations.run_record(settings), _RECORDS
     _check_keys(settings, ["preset", *_SECTIONS, *records], f"{path}")
     model, recipe = (_section(settings, name, f"[{name}] of {path}") for name in _SECTIONS)
     name = preset or settings.get("preset", default)
     name = name if isinstance(name, str) else reprlib.repr(name)
-    shape = "tiny" if name == "fine-tune" else name  # Fine-tuning keeps its model's own.
-    return TransformerConfig.preset(shape, **model), Recipe.preset(name, **recipe)
+    config = TransformerConfig.preset(_shape_of(name), **model)
+    is_named = preset or "preset" in settings or model
+    return config if is_named else None, Recipe.preset(name, **recipe)
+
+
+def _shape_of(preset: str) -> str:
+    return "tiny" if preset == "fine-tune" else preset  # Fine-tuning keeps its model's own.
 
 
 def _parse(path: Path) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import keras
@@ -39,7 +40,8 @@ _DEFAULT_EPOCHS = 5
 class Recipe:
     """The settings of `train`. For tuned ones, start from `Recipe.preset`.
 
-    A step is one update of the weights.
+    A step is one update of the weights. A resumed run keeps its own value of every attribute that
+    you do not give.
 
     Attributes:
         epochs, steps, minutes: The budget; at most one. With none, five epochs.
@@ -115,6 +117,20 @@ class Recipe:
     keep_checkpoints: int = 3
     seed: int = 0
 
+    def __new__(cls, **named: Any) -> "Recipe":
+        return super().__new__(cls)._naming(named)
+
+    def _naming(self, names: Iterable[str]) -> "Recipe":
+        """Notes which attributes the caller gave, and are neither defaults nor a preset's."""
+        vars(self)["_given"] = frozenset(names)
+        return self
+
+    @property
+    def _named(self) -> frozenset[str]:
+        """To name one budget is to name all."""
+        given = vars(self)["_given"]
+        return given | set(BUDGETS) if given & set(BUDGETS) else given
+
     def __post_init__(self) -> None:
         counts = "epochs steps vocab_size max_length batch_tokens accumulation warmup_steps "
         counts += "eval_steps patience checkpoint_steps keep_checkpoints lora_rank"
@@ -146,12 +162,12 @@ class Recipe:
     def preset(cls, name: str, **changes: Any) -> "Recipe":
         """The recipe of a model preset, or `"fine-tune"`, with any attributes changed."""
         check_choice("preset", name, PRESETS)
-        return cls(**PRESETS[name]).replace(**changes)
+        return cls(**PRESETS[name])._naming(()).replace(**changes)
 
     def replace(self, **changes: Any) -> "Recipe":
         """A copy with some attributes changed. A new budget takes the old one's place."""
         cleared: dict[str, Any] = dict.fromkeys(BUDGETS) if changes.keys() & BUDGETS else {}
-        return dataclasses.replace(self, **{**cleared, **changes})
+        return dataclasses.replace(self, **cleared | changes)._naming({*self._named, *changes})
 
     @property
     def budget(self) -> tuple[str, float]:

@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import json
 import math
-import signal
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -14,11 +13,9 @@ from typing import Any
 import keras
 
 from keras_transformer.data.batching import Batches
-from keras_transformer.data.corpus.pairs import column_names, descriptions, following
-from keras_transformer.data.corpus.plain_text import PlainText
 from keras_transformer.data.dataset import by_epoch, from_position
 from keras_transformer.data.packing import TextBatches
-from keras_transformer.errors import InputError, TrainingError
+from keras_transformer.errors import InputError
 from keras_transformer.fitting.callbacks import KeepRawWeights
 from keras_transformer.fitting.cluster import Cluster
 from keras_transformer.model.presets import (
@@ -26,9 +23,8 @@ from keras_transformer.model.presets import (
     build_language_model,
     build_transformer,
 )
-from keras_transformer.model.saving import load_model
 from keras_transformer.model.seq2seq import Seq2Seq
-from keras_transformer.paths import MODEL_FILE, local_path
+from keras_transformer.paths import MODEL_FILE
 from keras_transformer.tokenizers.sentencepiece import Tokenizer
 from keras_transformer.training import (
     best_model,
@@ -42,124 +38,15 @@ from keras_transformer.training.checkpoints import Checkpoints
 from keras_transformer.training.progress import Budget, Progress
 from keras_transformer.training.recipe import Recipe
 from keras_transformer.training.reports import ProgressBar, show
-from keras_transformer.training.supervisor import Outputs, Stopped, Supervisor
-from keras_transformer.training.synthetic import Lines, Model, Synthesis
+from keras_transformer.training.supervisor import Outputs, Supervisor
+from keras_transformer.training.synthetic import Synthesis
 from keras_transformer.translation.evidence import Sample, sample_of
 
 DEV_SENTENCES = 2000  # Those that are translated at each evaluation.
 
 
-def train(
-    pairs: Any,
-    out: str | Path,
-    config: TransformerConfig | str = "tiny",
-    recipe: Recipe | None = None,
-    *,
-    dev_pairs: Any = None,
-    dev_text: PlainText | None = None,
-    init: Seq2Seq | str | Path | None = None,
-    teacher: Model | Sequence[Model] | None = None,
-    monolingual: Lines | None = None,
-    back_translate: Lines | None = None,
-    reverse_model: Model | Sequence[Model] | None = None,
-    strategy: Any = None,
-    callbacks: Sequence[keras.callbacks.Callback] = (),
-    verbose: bool = True,
-) -> Path:
-    """Trains a translator or a language model in the folder `out`, or resumes the run there.
-
-    It seeds Python's, NumPy's and the backend's global generators from the recipe.
-
-    Args:
-        pairs: `(source, target)` strings: a list, `read_pairs(...)` or a `tf.data.Dataset`.
-            For a decoder-only language model, `read_text(...)`.
-        out: The run's folder. Only the chief worker reads or writes it.
-        config: The model's shape, or a preset's name.
-        recipe: How to train. By default that preset's recipe, or else `tiny`'s; with `init`,
-            `fine-tune`.
-        dev_pairs: Pairs to score the model on, so that the best one is kept.
-        dev_text: The same for a language model. By default, the end of its text is held out.
-        init: A model with a tokenizer, or its path, to train a copy of. `config` is then unused.
-        teacher: A model or its path, or a list of them for an ensemble. It translates the pairs'
-            sources, and the run learns from its translations in place of the targets.
-        monolingual: More sentences for the teacher: a list, or a file with one to a line.
-        back_translate: Sentences of the target language, in the same forms. Each is added as a
-            target, with its translation by `reverse_model` as a tagged source.
-        reverse_model: Like `teacher`, but from the target language into the source language.
-        strategy: A MirroredStrategy or a MultiWorkerMirroredStrategy; by default, one device.
-        callbacks: For `model.fit`. To them, an epoch is the stretch between two evaluations.
-        verbose: Whether to print progress.
-
-    Returns:
-        The path of `model.keras`.
-    """
-    preset = config if isinstance(config, str) else "tiny"
-    recipe = recipe or Recipe.preset(preset if init is None else "fine-tune")
-    on_text = isinstance(pairs, PlainText)
-    if on_text and (dev_pairs is not None or not isinstance(dev_text, PlainText | None)):
-        raise InputError("A language model is scored on plain text: `dev_text=read_text(...)`.")
-    if not on_text and dev_text is not None:
-        raise InputError("`dev_text` goes with plain text. For pairs, give `dev_pairs`.")
-    if recipe.patience and dev_pairs is None and not on_text:
-        raise InputError("Early stopping (`patience`) needs a dev set: give --dev-pairs.")
-    if recipe.lora_rank and init is None:
-        raise InputError("LoRA (`lora_rank`) adapts a trained model: give --init.")
-    _refuse_other_schedules(callbacks)
-    folder, cluster = local_path(out), Cluster(strategy)
-    synthesis = Synthesis(teacher, monolingual, back_translate, reverse_model)
-    corpus: Any
-    dev: Any
-    if on_text and synthesis.record:
-        raise InputError("A teacher and back-translation make pairs, not plain text.")
-    if on_text:
-        recipe = language_model.recipe_for_text(recipe)
-        summary = [] if dev_text else ["The end of the text is held out, to measure perplexity."]
-        corpus, dev, data = language_model.recorded_texts(pairs, dev_text)
-    else:
-        dev_pairs = following(dev_pairs, column_names(pairs))
-        summary = [*descriptions(pairs), *descriptions(dev_pairs)]
-        corpus, dev, data = preparation.recorded_corpora(pairs, dev_pairs)
-    run = (_TextRun if on_text else _Run)(
-        folder=folder,
-        corpus=corpus,
-        dev=dev,
-        data=data | ({"synthetic": synthesis.record} if synthesis.record else {}),
-        synthesis=synthesis,
-        summary=summary,
-        config=TransformerConfig.preset(config) if isinstance(config, str) else config,
-        recipe=recipe,
-        init=None if init is None else _initial_model(init, on_text),
-        cluster=cluster,
-        verbose=verbose,
-    )
-    try:
-        with cluster.reporting_lost_workers(), contextlib.ExitStack() as lock:
-            run.go(lock, callbacks)
-    except Stopped as stop:
-        signal.raise_signal(stop.number)  # Now for what it would have done.
-        raise TrainingError("The run was stopped by a signal. Run it again to resume.") from None
-    return folder / MODEL_FILE
-
-
-def _refuse_other_schedules(callbacks: Sequence[keras.callbacks.Callback]) -> None:
-    kinds = (keras.callbacks.LearningRateScheduler, keras.callbacks.ReduceLROnPlateau)
-    if names := [type(callback).__name__ for callback in callbacks if isinstance(callback, kinds)]:
-        raise InputError(f"The recipe sets the learning rate. For {names[0]}, call `model.fit`.")
-
-
-def _initial_model(init: Seq2Seq | str | Path, on_text: bool) -> Seq2Seq:
-    model = init if isinstance(init, Seq2Seq) else load_model(init)
-    model._refuse_without_own_steps()
-    if model.tokenizer is None or model.source_tokenizer is None:
-        raise InputError("The model to start from must have a tokenizer, and a source of text.")
-    if model.replay.decoder_only != on_text:
-        kind = "a translator: train it on pairs" if on_text else "decoder-only: train it on --text"
-        raise InputError(f"The model to start from is {kind}.")
-    return model
-
-
 @dataclasses.dataclass
-class _Run:
+class Run:
     """A translator's run."""
 
     folder: Path
@@ -168,7 +55,7 @@ class _Run:
     data: dict[str, Any]  # What identifies those two.
     synthesis: Synthesis
     summary: list[str]  # For each of their files, its columns and its first pair.
-    config: TransformerConfig
+    config: Any  # A `TransformerConfig`; at first None, if the caller named none.
     recipe: Recipe
     init: Seq2Seq | None
     cluster: Cluster
@@ -178,14 +65,12 @@ class _Run:
         settings = self._settings()
         if len(set(self.cluster.gather(preparation.settings_digest(settings)))) > 1:
             raise InputError("The workers have different data or settings. Give all the same.")
-        kept, chosen, finished_at = json.loads(self._on_chief(lambda: self._claim(settings, lock)))
-        self.recipe = self.recipe.replace(**chosen)
+        record, finished_at = json.loads(self._on_chief(lambda: self._claim(settings, lock)))
+        self._adopt(record)
         for line in self.summary if self.verbose else ():
             print(line, file=sys.stderr)
-        if kept:
-            listed = ", ".join(f"{name}={value}" for name, value in kept.items())
-            self._say(f"The run keeps the defaults of the release that began it: {listed}.")
-            self.recipe = self.recipe.replace(**kept)
+        if kept := run_folder.kept(settings, record):
+            self._say(f"The run keeps its own settings: {', '.join(kept)}.")
         if finished_at:
             self._say_finished(finished_at)
         else:
@@ -194,27 +79,34 @@ class _Run:
             self._say(f"The model is {self.folder / MODEL_FILE}")
 
     def _settings(self) -> dict[str, Any]:
-        unit, amount = self.recipe.budget
+        """Those that a new run would have."""
+        (unit, amount), config = self.recipe.budget, self.config or TransformerConfig.preset("tiny")
         return {
-            "model": None if self.init else dataclasses.asdict(self.config),
+            "model": None if self.init else dataclasses.asdict(config),
             "recipe": {**dataclasses.asdict(self.recipe), unit: amount},
             "data": self.data,
             "init": self.init and preparation.weights_record(self.init),
         }
 
     def _claim(self, settings: dict[str, Any], lock: contextlib.ExitStack) -> bytes:
-        """Takes the folder. Gives changes to the recipe, and the last step if all is done."""
+        """Takes the folder. Gives the run's record, and its last step if all is done."""
         lock.enter_context(run_folder.locked(self.folder))
-        chosen = text_steps.chosen(
-            self.recipe, self.init and self.init.decoding, lambda: self._sample
-        )
-        record, kept = run_folder.record_for(self.folder, settings, chosen)
+        named = self.recipe._named | ({"model"} if self.config else set())
+        options = self.init and self.init.decoding
+        choose = functools.partial(text_steps.chosen, self.recipe, options, lambda: self._sample)
+        self._adopt(record := run_folder.record_for(self.folder, settings, named, choose))
         finished_at = None
         if self._checkpoints.newest() is None:
             finished_at = best_model.finished_at(self.folder, self.recipe, self._metric)
         if not finished_at:
             run_folder.write_record(self.folder, record)
-        return json.dumps([kept, {x: record["recipe"][x] for x in chosen}, finished_at]).encode()
+        return json.dumps([record, finished_at]).encode()
+
+    def _adopt(self, record: dict[str, Any]) -> None:
+        self.config, self.recipe = (
+            TransformerConfig(**record["model"] or {}),
+            Recipe(**record["recipe"]),
+        )
 
     @property
     def _checkpoints(self) -> Checkpoints:
@@ -342,13 +234,13 @@ class _Run:
         self, model: Seq2Seq, batches: Batches, budget: Budget, progress: Progress, callbacks: Any
     ) -> None:
         period, accumulation = budget.eval_steps, self.recipe.accumulation
-        dev = None
+        dev, end = None, budget.steps and budget.steps * accumulation
         if self.dev is not None:
             dev = by_epoch(self._batches(self.dev, model, "dev"), shuffle=False)
 
         def fit(steps: int, last_period: int) -> None:
             model.fit(
-                from_position(batches, progress.step * accumulation, self.cluster.strategy),
+                from_position(batches, progress.step * accumulation, self.cluster.strategy, end),
                 steps_per_epoch=steps * accumulation,
                 initial_epoch=progress.step // period,
                 epochs=last_period,
@@ -365,7 +257,7 @@ class _Run:
             fit(period, 2**31 - 1)
 
 
-class _TextRun(_Run):
+class TextRun(Run):
     """A language model's run, on plain text."""
 
     @functools.cached_property

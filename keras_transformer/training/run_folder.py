@@ -1,15 +1,18 @@
 """A run's folder: who may use it, and with which settings."""
 
 import contextlib
+import dataclasses
 import fcntl
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
 
 from keras_transformer.errors import InputError
+from keras_transformer.model import migrations
 from keras_transformer.paths import PARTIAL, replacing
-from keras_transformer.training.recipe import BUDGETS, CHOICES, PRESETS
+from keras_transformer.training.config_file import read_config
+from keras_transformer.training.recipe import BUDGETS, CHOICES
 
 FORMAT_VERSION = 2
 
@@ -20,19 +23,6 @@ _SECTIONS: dict[str, Any] = {
     "model": dict | None,
     "recipe": dict,
     "data": dict,
-}
-
-_UNRECORDED = {"lora_rank": None, "subword_dropout": 0.0, "r_drop": 0.0, "clean": False}
-_UNRECORDED |= dict.fromkeys(CHOICES, False)
-# Format 1's `tiny` recipe was another, so the command that began such a run now asks for other
-# settings than the run has.
-_UNRECORDED_IN_1 = {"algorithm": "adam"}
-_TINY_IN_1 = {
-    **_UNRECORDED_IN_1,
-    "batch_tokens": 1536,
-    "learning_rate": 4e-3,
-    "warmup_steps": 400,
-    "weight_decay": None,
 }
 
 
@@ -62,32 +52,47 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 def record_for(
-    folder: Path, settings: dict[str, Any], chosen: dict[str, Any] | None = None
-) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Refuses a folder that holds the work of a different run.
+    folder: Path,
+    asked: dict[str, Any],
+    named: Collection[str],
+    choose: Callable[[], dict[str, bool]],
+) -> dict[str, Any]:
+    """What the folder's `config.json` should hold. Refuses one that holds a different run's work.
 
     Args:
-        chosen: What a new run would choose where the recipe is open. A resumed one has chosen.
-
-    Returns:
-        What its `config.json` should hold; and what to change in the recipe, to go on with the
-        run of an earlier release.
+        asked: The settings that a new run would have.
+        named: Those that the caller gave: attributes of the recipe, and "model". A resumed run
+            keeps its own for all others.
+        choose: Gives a new run's choices where its recipe leaves them open.
     """
-    stored, record = _read(folder), {"format_version": FORMAT_VERSION, **settings}
+    stored = _read(folder)
     if stored is None or not _has_results(folder):  # An attempt that left nothing binds nobody.
-        return record | {"recipe": settings["recipe"] | (chosen or {})}, {}
+        return {"format_version": FORMAT_VERSION, **asked, "recipe": asked["recipe"] | choose()}
     if stored["format_version"] > FORMAT_VERSION:
         raise InputError(f"{folder} was written by a newer release: upgrade keras_transformer.")
-    kept = _earlier_defaults(stored, settings["recipe"])
-    left_open = [name for name in CHOICES if not isinstance(settings["recipe"][name], bool)]
-    recipe = settings["recipe"] | kept | {name: stored["recipe"][name] for name in left_open}
-    record |= {"format_version": stored["format_version"], "recipe": recipe}
+    model, recipe = map(dataclasses.asdict, read_config(folder / _CONFIG))
+    given = {name: value for name, value in asked["recipe"].items() if name in named}
+    given = {name: x for name, x in given.items() if name not in CHOICES or isinstance(x, bool)}
+    record = {"format_version": stored["format_version"], **asked, "recipe": recipe | given}
+    if asked["model"] and "model" not in named:
+        record["model"] = model
     if differences := list(_differences(stored, record)):
         raise InputError(
-            f"{folder} holds a different run ({'; '.join(differences[:4])}). Repeat its settings "
-            "to resume, or choose another folder; --init starts a new run from its model."
+            f"{folder} holds a different run ({'; '.join(differences[:4])}). To resume it, name "
+            "its files again and leave other settings out. Or choose another folder: --init starts "
+            "a new run from its model."
         )
-    return record, kept
+    return record
+
+
+def kept(asked: dict[str, Any], record: dict[str, Any]) -> list[str]:
+    """Where a resumed run differs from the new one that the same command would begin."""
+    return [
+        f"{name}={value}"
+        for section in ("model", "recipe")
+        for name, value in (record[section] or {}).items()
+        if value != asked[section][name] and value is not None and name not in CHOICES
+    ]
 
 
 def write_record(folder: Path, record: dict[str, Any]) -> None:
@@ -97,24 +102,6 @@ def write_record(folder: Path, record: dict[str, Any]) -> None:
         vocabulary.unlink()
     with replacing(folder / _CONFIG) as partial:
         partial.write_text(json.dumps(record, indent=2) + "\n")
-
-
-def completed(record: dict[str, Any]) -> dict[str, Any]:
-    """A run's `config.json`, with the settings that its release had no name for."""
-    if "format_version" not in record or not isinstance(record.get("recipe"), dict):
-        return record
-    in_1 = _UNRECORDED_IN_1 if record["format_version"] == 1 else {}
-    return {**record, "recipe": {**_UNRECORDED, **in_1, **record["recipe"]}}
-
-
-def _earlier_defaults(stored: dict[str, Any], asked: dict[str, Any]) -> dict[str, Any]:
-    """The settings left at `tiny`'s default, both by that run and in the recipe `asked`."""
-    earlier = _TINY_IN_1 if stored["format_version"] == 1 else {}
-    return {
-        name: value
-        for name, value in earlier.items()
-        if stored["recipe"].get(name) == value and asked[name] == PRESETS["tiny"][name]
-    }
 
 
 def _has_results(folder: Path) -> bool:
@@ -136,7 +123,7 @@ def _read(folder: Path) -> dict[str, Any] | None:
     is_ours = isinstance(stored, dict) and all(
         isinstance(stored.get(name), kind) for name, kind in _SECTIONS.items()
     )
-    return completed(stored) if is_ours else None
+    return migrations.run_record(stored) if is_ours else None
 
 
 def _differences(stored: dict[str, Any], settings: dict[str, Any]) -> Iterator[str]:

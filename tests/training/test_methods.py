@@ -36,7 +36,7 @@ def command(tmp_path, monkeypatch):
             (tmp_path / name / "checkpoints").mkdir(exist_ok=True)
             raise Enough(model.decoding)
 
-        monkeypatch.setattr("keras_transformer.training.run._Run._fit", stop)
+        monkeypatch.setattr("keras_transformer.training.run.Run._fit", stop)
         monkeypatch.setattr(best_model, "finished_at", lambda *arguments: None)
         (tmp_path / "pairs.tsv").write_text("".join(f"{a}\t{b}\n" for a, b in pairs), "utf-8")
         files = ["--pairs", str(tmp_path / "pairs.tsv"), "--out", str(tmp_path / name)]
@@ -62,7 +62,7 @@ def test_python_chooses_as_the_command_does_and_leaves_dev_sentences_out(tmp_pat
     def stop(self, model, batches, *arguments):
         raise StopIteration(model.decoding, list(self.corpus))
 
-    monkeypatch.setattr("keras_transformer.training.run._Run._fit", stop)
+    monkeypatch.setattr("keras_transformer.training.run.Run._fit", stop)
     source, target = SENTENCES[0]
     with pytest.raises(StopIteration) as stopped:
         runs.train(tmp_path / "run", SENTENCES, dev_pairs=[(source.upper(), target)])

@@ -33,7 +33,7 @@ def newest(run):
 
 def test_a_run_killed_again_and_again_ends_with_the_same_weights(tmp_path):
     alone, run = tmp_path / "alone", tmp_path / "run"
-    flags = ["--steps", 150, "--eval-steps", 50]
+    flags = ["--steps", 150, "--eval-steps", 50, "--subword-dropout", 0.2]
     command = runs.command(tmp_path, *flags, "--out", run)
     # These settings are the command's own, which it cannot apply once Keras is imported.
     tuned = {"TF_CPU_ALLOCATOR_USE_BFC": "1", "TF_ENABLE_ONEDNN_OPTS": "1"}
@@ -48,8 +48,10 @@ def test_a_run_killed_again_and_again_ends_with_the_same_weights(tmp_path):
             process.send_signal(number)
             assert process.wait(100) == -number
         assert (f"saved at step {newest(run)}." in process.output()) == (number == signal.SIGTERM)
-    with workers.started(command, tmp_path) as process:
+    without_settings = [*command[: command.index("--config")], "--out", run]
+    with workers.started(without_settings, tmp_path) as process:
         workers.succeed(process)
+    assert "subword_dropout=0.2" in process.output()
     assert "Resuming from step" in process.output()
     assert_same_weights(runs.weights(run), runs.weights(alone), 1e-6)
     assert not list(run.rglob(".partial*"))

@@ -232,7 +232,7 @@ def test_lora_trains_an_adapter_that_resumes_and_fits_the_first_model(finished, 
     start.load_lora_weights(tmp_path / "adapter.npz")
     assert_same_weights(start.get_weights(), tuned.get_weights(), 1e-6)
     with pytest.raises(kt.InputError, match="lora_rank was 2, not None"):
-        runs.train(tmp_path, init=finished, recipe={"steps": 7, "accumulation": 1})
+        runs.train(tmp_path, init=finished, recipe={"steps": 7, "lora_rank": None})
     with pytest.raises(kt.InputError, match="give --init"):
         runs.train(tmp_path, recipe={"lora_rank": 2})
 

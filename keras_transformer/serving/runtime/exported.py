@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from keras_transformer.errors import ExportError, InputError, cause, text_rows
+from keras_transformer.model import migrations
 from keras_transformer.paths import CARD, find_export, local_path
 from keras_transformer.requests.reporter import Reporter
 from keras_transformer.serving.files import (
@@ -170,7 +171,7 @@ def reporter_of(card: dict[str, Any]) -> Reporter:
     if card.get("kind") in _ONE_PASS:
         return Reporter(card["limits"].get("source_tokens"))
     fixed, seconds = card["decoding"], card.get("audio", {}).get("seconds")
-    return Reporter(fixed["max_source_length"], fixed.get("split_sentences", False), seconds)
+    return Reporter(fixed["max_source_length"], fixed["split_sentences"], seconds)
 
 
 def open_export(path: str | Path) -> tuple[Path, dict[str, Any]]:
@@ -212,7 +213,7 @@ def read_card(folder: Path) -> dict[str, Any]:
     needed = _OF_ONE_PASS if card.get("kind") in _ONE_PASS else _OF_A_SEARCH | later
     for name, kinds in needed.items():
         _entry(folder, card, name, kinds)
-    return card
+    return migrations.export_card(card)
 
 
 def must_write_text(folder: Path, card: dict[str, Any], hears: bool = False) -> None:
