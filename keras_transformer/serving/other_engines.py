@@ -112,6 +112,6 @@ def write_text_files(folder: Path, model: Seq2Seq, settings: dict[str, Any]) -> 
 
 def framing(model: Seq2Seq) -> dict[str, list[int]]:
     """The ids that open and close a source, and those that open a target."""
-    sides = dict.fromkeys(("source_start", "source_end"), model.source_tokenizer)
-    sides["target_start"] = model.tokenizer
-    return {name: list(getattr(tokenizer, name, ())) for name, tokenizer in sides.items()}
+    reader, writer = model.source_tokenizer, model.tokenizer
+    owners = {"source_start": reader, "source_end": reader, "target_start": writer}
+    return {name: list(getattr(tokenizer, name, ())) for name, tokenizer in owners.items()}

@@ -91,11 +91,11 @@ def verify_export(path: str | Path, repeats: int = 5, *, processes: int = 1) -> 
     first, later, outputs = dict[str, float](), dict[str, float](), dict[str, Outputs]()
     for at, request in enumerate(requests):
         name, done = request.signature, results[at % processes]["runs"]
-        arrays, *seconds = done[at // processes]
+        arrays, first_seconds, seconds = done[at // processes]
         answer = dict(zip(signatures[name].outputs, arrays, strict=True))
         _check_outputs(request, answer)
         if name not in outputs:
-            outputs[name], first[name], later[name] = answer, *seconds
+            outputs[name], first[name], later[name] = answer, first_seconds, seconds
     how_far = distance(folder, card, outputs[DEFAULT]) if card.get("quantization") else {}
     return Verification(folder, ops, results[0]["load_seconds"], first, later, outputs, how_far)
 

@@ -120,9 +120,8 @@ class Search(Servable):
             "architecture": {"vocab_size": replay.graph.vocab_size, **replay.ids._asdict()},
         }
         if (layer := replay.source.front_end) is not None:
-            seconds = self.model.translator.seconds_limit(default)
-            card["audio"] = {"sample_rate": layer.sample_rate, "seconds": seconds}
-            card["audio"]["bytes"] = MOST_BYTES
+            rate, seconds = layer.sample_rate, self.model.translator.seconds_limit(default)
+            card["audio"] = {"sample_rate": rate, "seconds": seconds, "bytes": MOST_BYTES}
         return card
 
     def write_model(self, folder: Path) -> list[np.ndarray]:
