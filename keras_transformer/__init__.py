@@ -28,13 +28,14 @@ from keras_transformer.layers.embedding import PositionalEmbedding, TokenEmbeddi
 from keras_transformer.layers.feed_forward import FeedForward
 from keras_transformer.layers.log_mel import LogMel
 from keras_transformer.layers.lora import LoRA
+from keras_transformer.layers.model_conversion import convert_model
 from keras_transformer.layers.positions import (
     AlibiBias,
     PositionBias,
     PositionEncoding,
     RelativePositionBias,
 )
-from keras_transformer.layers.protocol import Decoding, NotCacheable
+from keras_transformer.layers.protocol import Decoding, NotCacheable, Span
 from keras_transformer.layers.residual import RMSNormalization
 from keras_transformer.layers.subsampling import Subsampling
 from keras_transformer.model.ensemble import Ensemble
@@ -44,6 +45,7 @@ from keras_transformer.model.presets import (
     build_language_model,
     build_transformer,
 )
+from keras_transformer.model.rollout import Rollout
 from keras_transformer.model.saving import load_model
 from keras_transformer.model.seq2seq import Seq2Seq
 from keras_transformer.model.speech import make_speech_dataset, read_wav
@@ -102,9 +104,11 @@ __all__ = [
     "RMSNormalization",
     "Recipe",
     "RelativePositionBias",
+    "Rollout",
     "Scores",
     "Seq2Seq",
     "SequenceLoss",
+    "Span",
     "Status",
     "Subsampling",
     "TokenAccuracy",
@@ -120,6 +124,7 @@ __all__ = [
     "build_language_model",
     "build_transformer",
     "convert_layer",
+    "convert_model",
     "export",
     "export_ctranslate2",
     "export_litert",

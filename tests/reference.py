@@ -64,12 +64,19 @@ def attention(layer, query, value, key=None, visible=True, bias=0.0):
     mixed, weights = [], []
     for head, q in enumerate(queries):
         k, v = keys[head * groups // heads], values[head * groups // heads]
+        if layer.qk_norm:
+            q, k = rms(q, layer.query_norm), rms(k, layer.key_norm)
         if layer.rotary_base:
             q, k = rotary(q, layer.rotary_base), rotary(k, layer.rotary_base)
         scores = q @ k.swapaxes(1, 2) * (layer.scale or 1 / math.sqrt(q.shape[-1]))
         weights.append(np.exp(log_softmax(scores + offsets[:, head])))
         mixed.append(weights[-1] @ v)
-    return dense(layer.output_dense, np.concatenate(mixed, -1)), np.stack(weights, 1)
+    gate = 1 / (1 + np.exp(-dense(layer.gate_dense, query))) if layer.use_gate else 1
+    return dense(layer.output_dense, np.concatenate(mixed, -1) * gate), np.stack(weights, 1)
+
+
+def rms(x, norm):
+    return x / np.sqrt((x**2).mean(-1, keepdims=True) + 1e-6) * numpy(norm.scale)
 
 
 def relu(x):

@@ -1,10 +1,10 @@
 """Brings layers over from Keras and keras-nlp, with their weights.
 
-keras-nlp's blocks have no public view of their parts, so this file, alone, reads private ones.
+They have no public view of some of their parts, so this file, alone, reads private ones.
 """
 
+import inspect
 import sys
-from collections.abc import Iterator
 from typing import Any
 
 import keras
@@ -16,16 +16,19 @@ from keras_transformer.layers.attention import MultiHeadAttention
 from keras_transformer.layers.blocks import DecoderBlock, EncoderBlock
 from keras_transformer.layers.feed_forward import Activation
 
-_PROJECTIONS = ("query_dense", "key_dense", "value_dense", "output_dense")
-_LACKING = (
-    "use_gate",
-    "sliding_window",
-    "kernel_regularizer",
-    "bias_regularizer",
-    "activity_regularizer",
-    "kernel_constraint",
-    "bias_constraint",
-)
+_PROJECTIONS = ("query_dense", "key_dense", "value_dense", "output_dense", "gate_dense")
+# Settings of attention that have the same name and meaning on both sides.
+_SHARED = set(inspect.signature(keras.layers.MultiHeadAttention).parameters)
+# The arguments of keras-nlp's calls, and ours. Not `mask`, which would go on to the output.
+_ARGUMENTS = {
+    "padding_mask": "inputs_mask",
+    "decoder_sequence": "inputs",
+    "encoder_sequence": "memory",
+    "decoder_padding_mask": "inputs_mask",
+    "decoder_attention_mask": "attention_mask",
+    "encoder_padding_mask": "memory_mask",
+    "encoder_attention_mask": "memory_attention_mask",
+}
 
 
 def convert_layer(layer: keras.Layer) -> MultiHeadAttention | EncoderBlock | DecoderBlock:
@@ -34,48 +37,52 @@ def convert_layer(layer: keras.Layer) -> MultiHeadAttention | EncoderBlock | Dec
     The two give equal outputs wherever the input is not padding.
 
     Args:
-        layer: A `keras.layers.MultiHeadAttention`, or a `TransformerEncoder` or
+        layer: Keras's `MultiHeadAttention` or `GroupQueryAttention`, or a `TransformerEncoder` or
             `TransformerDecoder` of keras-nlp. A subclass may compute anything, and is refused.
     """
-    kind = _counterpart(layer)
+    if (kind := counterparts().get(type(layer))) is None:
+        raise InputError(
+            "Only Keras's MultiHeadAttention and GroupQueryAttention, and keras-nlp's "
+            "TransformerEncoder and TransformerDecoder, can be converted. "
+            f"Received: {type(layer).__module__}.{type(layer).__name__}"
+        )
     if not layer.built:
         raise InputError(f"Layer '{layer.name}' has no weights yet: build it, or call it once.")
-    if kind is MultiHeadAttention:
-        return _convert_attention(layer)
-    return _convert_block(layer, kind)
+    return _convert_attention(layer) if kind is MultiHeadAttention else _convert_block(layer, kind)
 
 
-def _counterpart(layer: Any) -> Any:
-    kinds: dict[type, type] = {keras.layers.MultiHeadAttention: MultiHeadAttention}
+def counterparts() -> dict[type, type]:
+    theirs = (keras.layers.MultiHeadAttention, keras.layers.GroupQueryAttention)
+    kinds: dict[type, type] = dict.fromkeys(theirs, MultiHeadAttention)
     if nlp := sys.modules.get("keras_hub"):  # Unless it has been imported, nothing comes from it.
         kinds[nlp.layers.TransformerEncoder] = EncoderBlock
         kinds[nlp.layers.TransformerDecoder] = DecoderBlock
-    if type(layer) not in kinds:
-        raise InputError(
-            "`convert_layer` takes Keras's MultiHeadAttention, or keras-nlp's TransformerEncoder "
-            f"or TransformerDecoder. Received: {type(layer).__module__}.{type(layer).__name__}"
-        )
-    return kinds[type(layer)]
+    return kinds
+
+
+def converted_arguments(theirs: keras.Layer, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Those of a call to their layer, by the names that ours gives them."""
+    given = dict(zip(inspect.signature(theirs.call).parameters, args, strict=False)) | kwargs
+    if any("cache" in name and value is not None for name, value in given.items()):
+        raise InputError(f"Cannot convert '{theirs.name}': it is called with a cache.")
+    return {_ARGUMENTS.get(name, name): x for name, x in given.items() if x is not None}
 
 
 def _convert_attention(theirs: Any) -> MultiHeadAttention:
-    _refuse(theirs, _lacking_in_attention(theirs))
-    ours = MultiHeadAttention(
-        theirs.num_heads,
-        theirs.key_dim,
-        theirs.value_dim,
-        theirs.dropout,
-        use_bias=theirs.use_bias,
-        output_dim=theirs.output_dense.kernel.shape[-1],
-        **_identity(theirs),
-    )
-    ours.build(*map(_input_shape, (theirs.query_dense, theirs.value_dense, theirs.key_dense)))
+    config = theirs.get_config()
+    settings = {name: value for name, value in config.items() if name in _SHARED}
+    if "head_dim" in config:
+        settings |= {"num_heads": config["num_query_heads"], "key_dim": config["head_dim"]}
+        settings["num_key_value_heads"] = config["num_key_value_heads"]
+    ours = MultiHeadAttention(**settings, **_identity(theirs))
+    ours.build(*map(_input_shape, (theirs._query_dense, theirs._value_dense, theirs._key_dense)))
     _copy_attention(theirs, ours)
     return ours
 
 
 def _convert_block(theirs: Any, kind: Any) -> Any:
-    _refuse(theirs, _lacking_in_block(theirs))
+    if isinstance(theirs.activation, keras.Layer):
+        raise InputError(f"Cannot convert '{theirs.name}': its `activation` is a layer.")
     own, cross = theirs._self_attention_layer, getattr(theirs, "_cross_attention_layer", None)
     ours = kind(
         theirs.num_heads,
@@ -86,6 +93,9 @@ def _convert_block(theirs: Any, kind: Any) -> Any:
         norm_epsilon=theirs.layer_norm_epsilon,
         activation=_by_name_if_stock(theirs.activation),
         key_dim=own.key_dim,  # It rounds down where the heads do not divide the width.
+        kernel_initializer=theirs.kernel_initializer,
+        bias_initializer=theirs.bias_initializer,
+        activity_regularizer=theirs.activity_regularizer,
         **_identity(theirs),
     )
     ours.build(*(_input_shape(part.value_dense) for part in (own, cross) if part is not None))
@@ -106,35 +116,10 @@ def _by_name_if_stock(activation: Any) -> Activation:
     return name if getattr(keras.activations, name, None) is activation else activation
 
 
-def _refuse(layer: keras.Layer, lacking: Iterator[str]) -> None:
-    if names := ", ".join(lacking):
-        raise InputError(
-            f"Cannot convert '{layer.name}': our layers lack {names}. Make it without that."
-        )
-
-
-def _lacking_in_attention(attention: Any) -> Iterator[str]:
-    config = attention.get_config()
-    yield from (f"`{name}`" for name in _LACKING if config.get(name))
-    if len(config["output_shape"] or ()) > 1:
-        yield "an `output_shape` of several axes"
-    input_axes = attention.query_dense.equation.partition(",")[0]
-    if len(input_axes) != 3 or tuple(attention.attention_axes) not in ((1,), (-2,)):
-        yield "inputs or `attention_axes` beyond [batch, time, width]"
-
-
-def _lacking_in_block(block: Any) -> Iterator[str]:
-    yield from _lacking_in_attention(block._self_attention_layer)
-    if block.activity_regularizer is not None:
-        yield "`activity_regularizer`"
-    if isinstance(block.activation, keras.Layer):
-        yield "a layer as `activation`"
-
-
 def _copy_block(theirs: Any, ours: Any) -> None:
     _copy_attention(theirs._self_attention_layer, ours.self_attention)
     _copy_norm(theirs._self_attention_layer_norm, ours.self_attention_residual)
-    if getattr(ours, "cross_attention", None) is not None:
+    if ours.cross_attention is not None:
         _copy_attention(theirs._cross_attention_layer, ours.cross_attention)
         _copy_norm(theirs._cross_attention_layer_norm, ours.cross_attention_residual)
     _copy_dense(theirs._feedforward_intermediate_dense, ours.feed_forward.inner_dense)
@@ -144,7 +129,8 @@ def _copy_block(theirs: Any, ours: Any) -> None:
 
 def _copy_attention(theirs: Any, ours: MultiHeadAttention) -> None:
     for name in _PROJECTIONS:
-        _copy_dense(getattr(theirs, name), getattr(ours, name))
+        if hasattr(ours, name):
+            _copy_dense(getattr(theirs, f"_{name}"), getattr(ours, name))
 
 
 def _copy_dense(theirs: Any, ours: keras.layers.Dense) -> None:

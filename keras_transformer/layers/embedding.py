@@ -10,7 +10,7 @@ from keras import ops
 
 from keras_transformer.backend import kernels, loops
 from keras_transformer.backend.packed import packed
-from keras_transformer.backend.tensors import Shape, Tensor, concrete_values, is_float
+from keras_transformer.backend.tensors import Shape, Tensor, concrete_values, is_float, is_ragged
 from keras_transformer.errors import InputError, check_positive, check_rates
 from keras_transformer.layers.base import BaseLayer, Dropout, Option, per_position, register
 from keras_transformer.layers.positions import PositionEncoding
@@ -75,7 +75,7 @@ class TokenEmbedding(BaseLayer):
         # round them, and so that `compute_mask`, which is not told the direction, sees it.
         if not hasattr(inputs, "dtype"):
             inputs = ops.convert_to_tensor(inputs)
-        if not reverse and is_float(inputs):
+        if not reverse and is_float(inputs) and not is_ragged(inputs):
             inputs = ops.cast(inputs, "int32")
         return super().__call__(inputs, reverse=reverse, **kwargs)
 

@@ -33,6 +33,8 @@ class Wiring:
         logits_index: The place of the logits among the flattened outputs.
     """
 
+    target_rank = 2  # [batch, time] of ids
+
     def __init__(
         self,
         inputs: Any,
@@ -51,6 +53,11 @@ class Wiring:
                 source, target = assets.source_name, assets.target_name
         source = _chosen("source", source, list(self._inputs))
         self.target_name = _chosen("target", target, list(self._inputs)) or self._target(source)
+        if len(shape := self._inputs[self.target_name].shape) != self.target_rank:
+            raise InputError(
+                "`Seq2Seq` takes a target of ids, [batch, time], and `Rollout` one of floats, "
+                f"[batch, time, features]. Received: '{self.target_name}' of shape {shape}"
+            )
         self.source_name = source or self._source()
         self._check_names()
         self.logits_index = self._logits_index(logits)
@@ -97,8 +104,9 @@ class Wiring:
         names = [
             name
             for name, tensor in self._inputs.items()
-            if name not in (source, "source") and len(tensor.shape) == 2 and tensor.dtype != "bool"
+            if name not in (source, "source") and tensor.dtype != "bool"
         ]
+        names = [x for x in names if len(self._inputs[x].shape) == self.target_rank] or names
         if len(names) > 1:
             integers = [name for name in names if not is_float(self._inputs[name])]
             names = list(filter(self._attends_to_another_input, names)) or integers

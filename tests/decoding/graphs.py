@@ -89,6 +89,15 @@ class CachedRunningSum(RunningSum):
         return step, ops.zeros((decoding.rows, 1, inputs.shape[-1]))
 
 
+class RunningSumOverSpans(RunningSum):
+    def start_decoding(self, decoding, inputs):
+        def step(span, total, inputs):
+            sums = total + ops.cumsum(ops.where(span.positions[:, :, None] < 0, 0, inputs), axis=1)
+            return sums, sums[:, -1:]
+
+        return decoding.takes_spans(step), ops.zeros((decoding.rows, 1, inputs.shape[-1]))
+
+
 class WronglyCachedRunningSum(RunningSum):
     def start_decoding(self, decoding, inputs):
         return (lambda index, cache, inputs: (inputs, cache)), ()

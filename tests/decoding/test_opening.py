@@ -80,8 +80,10 @@ def passes(monkeypatch):
     [
         lambda: language_model(kt.AlibiBias(4), num_key_value_heads=2),
         lambda: language_model(positions={"positions": "learned", "max_length": 8}),
+        lambda: language_model(kt.AlibiBias(4), sliding_window=3),
+        lambda: language_model(between=graphs.RunningSumOverSpans(), sliding_window=1),
     ],
-    ids=["alibi, grouped", "a full table of positions"],
+    ids=["alibi, grouped", "a full table of positions", "window", "a user's layer"],
 )
 def test_prompts_of_unequal_lengths(build):
     assert_as_token_by_token(build(), PROMPTS, beam_size=2, n_best=2, min_length=3)
@@ -163,6 +165,14 @@ def test_only_a_prefix_that_is_given_is_read(translator, passes, monkeypatch):
     passes.clear()
     assert model.translate(["one two"], prefixes=["eins"], beam_size=1) == ["eins zwei"]
     assert passes[0][1] is True
+
+
+def test_a_windows_cache_is_shorter_than_the_window():
+    graph = language_model(sliding_window=3).replay.graph
+    step, index = CachedStep(graph, {}, kt.Decoding(1, 1, 16)), ops.convert_to_tensor(0, "int32")
+    _, cache = step.read(ops.ones((1, 6), "int32"), index, step.empty_cache, scored=False)
+    for entries in (cache, step(ops.ones(1, "int32"), index + 6, cache)[1]):
+        assert {entry.shape[2] for entry in tree.flatten(entries)} == {2}
 
 
 class NeedsItsLength(graphs.RunningSum):

@@ -26,6 +26,7 @@ CACHEABLE = {
     "rotary, grouped": around(rotary_base=100.0, num_key_value_heads=2, key_dim=6, value_dim=3),
     "rms, gated, no bias": around(normalization="rms", activation="swiglu", use_bias=False),
     "fused, dropouts": around(fused_attention=True, attention_dropout=0.5, activation_dropout=0.5),
+    "window, gate, qk_norm": around(sliding_window=3, use_gate=True, qk_norm=True),
     "alibi": graphs.biased(lambda: kt.AlibiBias(4)),
     "t5 bias": graphs.biased(lambda: kt.RelativePositionBias(4, 8, 6)),
     "reused block, adapter": graphs.reused_block_and_adapter,

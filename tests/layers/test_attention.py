@@ -25,6 +25,7 @@ def built(*inputs, **options):
         {"value_dim": 3, "output_dim": 10, "scale": 1.0},
         {"num_key_value_heads": 2},
         {"num_key_value_heads": 1, "rotary_base": 100.0},
+        {"qk_norm": True, "rotary_base": 100.0, "use_gate": True},
         {"fused": True},
         {"fused": True, "num_key_value_heads": 2, "rotary_base": 100.0},
     ],
@@ -65,6 +66,55 @@ def test_a_query_that_sees_nothing_gets_only_the_bias(fused):
     assert_close(outputs, np.broadcast_to(numpy(layer.output_dense.bias), (2, 4, 12)))
 
 
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize(
+    "call",
+    [{"value_mask": REAL}, {"attention_mask": REAL[:, None]}, {"use_causal_mask": True}],
+    ids=["padding", "explicit", "causal"],
+)
+def test_nan_spoils_only_the_queries_that_see_it(call, fused):
+    layer, broken = built(QUERY, VALUE, fused=fused), VALUE.copy()
+    broken[1, 3:, 0] = [np.nan, np.inf, np.nan, -np.inf]
+    expected = numpy(layer(QUERY, VALUE, **call)).copy()
+    if "use_causal_mask" in call:
+        expected[1, 3] = np.nan
+    assert_close(layer(QUERY, broken, **call), expected)
+
+
+def test_the_fused_kernel_gets_a_flag_and_one_row_of_padding(monkeypatch):
+    seen, kernel = [], ops.dot_product_attention
+    monkeypatch.setattr(
+        ops, "dot_product_attention", lambda *x, **k: seen.append(k) or kernel(*x, **k)
+    )
+    layer, real = built(VALUE, VALUE, flash_attention=True), REAL[:, ::-1].copy()
+    outputs = layer(VALUE, VALUE, value_mask=real, use_causal_mask=True)
+    whole, _ = layer(
+        VALUE, VALUE, None, value_mask=real, use_causal_mask=True, return_attention_scores=True
+    )
+    assert_close(outputs, whole)
+    if keras.backend.backend() == "tensorflow":  # Which has no such kernel.
+        assert not seen
+    else:
+        assert seen[-1]["is_causal"] and "bias" not in seen[-1]
+        assert tuple(seen[-1]["mask"].shape) == (2, 1, 1, 7)
+
+
+def test_a_seed_repeats_the_dropout():
+    first, again, other = (built(QUERY, VALUE, dropout=0.5, seed=seed) for seed in (1, 1, 2))
+    for layer in (again, other):
+        layer.set_weights(first.get_weights())
+    outputs = [numpy(layer(QUERY, VALUE, training=True)) for layer in (first, again, other, first)]
+    assert [np.allclose(outputs[0], x) for x in outputs[1:]] == [True, False, False]
+
+
+def test_padding_on_further_axes_is_hidden():
+    image, real = floats(2, 3, 4, 8), np.broadcast_to(np.arange(4) < 3, (2, 3, 4)).copy()
+    for axes in (None, 2):
+        layer = built(image, image, attention_axes=axes)
+        cropped = image[:, :, :3]
+        assert_close(layer(image, image, value_mask=real)[:, :, :3], layer(cropped, cropped))
+
+
 def test_a_mask_for_each_head_may_blind_one_in_a_cached_step():
     layer = kt.MultiHeadAttention(4, num_key_value_heads=2)
     query, memory = floats(6, 1, 8), ops.convert_to_tensor(floats(2, 5, 8))
@@ -98,6 +148,9 @@ def test_symbolic_call_knows_the_shape_of_the_scores():
             "num_heads=5 does not divide the width 12",
         ),
         (lambda: kt.MultiHeadAttention(4, num_key_value_heads=3), "=3 must divide num_heads=4"),
+        (lambda: kt.MultiHeadAttention(2, attention_axes=2)(QUERY, QUERY), r"axes.*\(2,\)"),
+        (lambda: kt.MultiHeadAttention(2, kernel_constraint="x"), "`kernel_constraint`.*'x'"),
+        (lambda: built(*[floats(1, 2, 2, 4)] * 2, sliding_window=2), "one axis of time"),
         (lambda: kt.MultiHeadAttention(0), "`num_heads`.*Received: 0"),
         (lambda: kt.MultiHeadAttention(2, dropout=1.5), "`dropout`.*Received: 1.5"),
         (lambda: kt.MultiHeadAttention(2, 3, rotary_base=9.0)(QUERY, QUERY), "even.*Received: 3"),

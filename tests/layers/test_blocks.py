@@ -6,6 +6,7 @@ import pytest
 
 import keras_transformer as kt
 from tests import reference
+from tests.layers.gradients import outputs_and_gradients
 from tests.support import VOCAB, assert_close, floats, numpy, padded_ids, perturbed
 
 TARGET, MEMORY = floats(2, 4, 16), floats(2, 7, 10, seed=1)
@@ -19,7 +20,7 @@ OPTIONS = [
     {"normalization": "rms", "activation": "swiglu", "use_bias": False, "norm_epsilon": 0.1},
     {"activation": "geglu", "num_key_value_heads": 2, "rotary_base": 100.0, "use_bias": False},
     {"activation": "geglu_tanh", "fused_attention": True, "attention_scale": 1.0},
-    {"activation": "gelu_tanh"},
+    {"activation": "gelu_tanh", "qk_norm": True, "use_gate": True},
     {"activation": "reglu"},
 ]
 
@@ -102,6 +103,70 @@ def test_blocks_return_their_scores():
     assert tuple(outputs.shape) == TARGET.shape
     assert not np.triu(numpy(scores["self_attention"]), 1).any()
     assert not numpy(scores["cross_attention"])[0, :, :, 5:].any()
+
+
+@pytest.mark.parametrize("filler", [np.nan, np.inf, 1e30])
+def test_any_filler_in_the_padding_leaves_outputs_and_gradients_as_they_are(filler):
+    block = built(kt.DecoderBlock, TARGET, MEMORY)
+
+    def with_filler(value):
+        x, memory = (
+            np.where(real[:, :, None], array, value).astype("float32")
+            for array, real in ((TARGET, TARGET_REAL), (MEMORY, MEMORY_REAL))
+        )
+        weights = keras.ops.array(TARGET_REAL[:, :, None], "float32")
+        masks = {"mask": TARGET_REAL, "memory_mask": MEMORY_REAL}
+        return outputs_and_gradients(block, lambda *x: block(*x, **masks) * weights, x, memory)
+
+    for found, expected in zip(with_filler(filler), with_filler(0), strict=True):
+        assert_close(found, expected)
+
+
+def test_a_video_attends_within_each_frame_or_over_all():
+    video = floats(2, 3, 2, 2, 16)
+    for axes, batch in (((2, 3), 6), (None, 2)):
+        block = built(kt.EncoderBlock, video, attention_axes=axes)
+        expected = reference.block(block, video.reshape(batch, -1, 16), True)
+        assert_close(block(video), expected.reshape(video.shape))
+
+
+def test_options_for_weights_reach_every_projection():
+    options = {"kernel_regularizer": "l2", "bias_constraint": "non_neg", "bias_initializer": "ones"}
+    block = kt.DecoderBlock(4, 24, kernel_initializer="he_normal", **options)
+    block(TARGET, MEMORY)
+    kernels, biases = ([w for w in block.weights if w.name == name] for name in ("kernel", "bias"))
+    assert_close(sum(block.losses), sum(0.01 * (numpy(w) ** 2).sum() for w in kernels))
+    assert len({numpy(w).tobytes() for w in kernels}) == len(biases) == 10
+    assert np.mean([numpy(w).var() * w.shape[0] for w in kernels]) == pytest.approx(2, 0.15)
+    assert all(numpy(w).min() == 1 and not numpy(w.constraint(-w)).any() for w in biases)
+
+
+def test_keras_nlps_order_of_arguments_is_pointed_out():
+    with pytest.warns(UserWarning, match=r"num_heads=64 and ff_dim=4.*keras-nlp"):
+        kt.EncoderBlock(64, 4)
+
+
+@pytest.mark.tensorflow
+def test_ragged_input_is_called_by_its_name():
+    import tensorflow as tf
+
+    ids = tf.ragged.constant([[1, 2], [3]])
+    for layer in (kt.PositionalEmbedding(VOCAB, 8), kt.EncoderBlock(2, 8)):
+        for ragged in (ids, keras.Input((None, 8), ragged=True)):
+            with pytest.raises(kt.InputError, match="ragged.*to_tensor"):
+                layer(ragged)
+
+
+@pytest.mark.tensorflow
+def test_xla_does_not_repeat_the_last_row_of_a_table():
+    import tensorflow as tf
+
+    embed = kt.PositionalEmbedding(VOCAB, 8, positions="learned", max_length=4)
+    embed.build()
+    compiled = tf.function(embed, [tf.TensorSpec([None, None], tf.int32)], jit_compile=True)
+    assert np.isnan(numpy(compiled([[1, VOCAB]]))).all(-1).tolist() == [[False, True]]
+    with pytest.raises(tf.errors.InvalidArgumentError, match="longer_than_max_length_4"):
+        compiled(IDS)
 
 
 def test_help_shows_the_options():

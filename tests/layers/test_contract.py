@@ -9,12 +9,24 @@ import pytest
 import keras_transformer as kt
 from tests.support import VOCAB, WIDTH, assert_close, numpy, padded_ids, perturbed
 
+
+def options(*names):
+    kinds = {
+        "initializer": keras.initializers.HeNormal(),
+        "regularizer": keras.regularizers.L2(0.1),
+        "constraint": keras.constraints.MaxNorm(9),
+    }
+    configs = keras.saving.serialize_keras_object(kinds)
+    return {f"{name}_{kind}": config for name in names for kind, config in configs.items()}
+
+
 # Class: its arguments, all off their defaults, and what it takes.
 CASES = {
     kt.TokenEmbedding: ({"vocab_size": VOCAB, "d_model": WIDTH, "scale": False}, "ids"),
     kt.PositionalEmbedding: (
         {"vocab_size": VOCAB, "d_model": WIDTH, "dropout": 0.1, "positions": "learned"}
-        | {"max_length": 12, "mask_first": False},
+        | {"max_length": 12, "mask_first": False}
+        | options("embeddings"),
         "ids",
     ),
     kt.PositionEncoding: ({"kind": "learned", "max_length": 12}, "one"),
@@ -22,16 +34,25 @@ CASES = {
     kt.Subsampling: ({"stride": 3, "filters": 5, "kernel_size": 4, "activation": "gelu"}, "one"),
     kt.LogitBias: ({}, "one"),
     kt.FeedForward: (
-        {"ff_dim": 8, "activation": "swiglu", "dropout": 0.1, "use_bias": False},
+        {"ff_dim": 8, "activation": "swiglu", "dropout": 0.1, "use_bias": False}
+        | options("kernel"),
         "one",
     ),
     kt.MultiHeadAttention: (
         {"num_heads": 4, "key_dim": 6, "value_dim": 5, "dropout": 0.1, "output_dim": 7}
-        | {"num_key_value_heads": 2, "rotary_base": 50.0, "scale": 0.3, "use_bias": False},
+        | {"num_key_value_heads": 2, "rotary_base": 50.0, "scale": 0.3, "use_bias": False}
+        | {
+            "sliding_window": 2,
+            "attention_axes": (1,),
+            "use_gate": True,
+            "qk_norm": True,
+            "seed": 1,
+        },
         "two",
     ),
     kt.EncoderBlock: (
-        {"num_heads": 2, "ff_dim": 8, "dropout": 0.2, "fused_attention": True},
+        {"num_heads": 2, "ff_dim": 8, "dropout": 0.2, "fused_attention": True, "remat": True}
+        | options("kernel", "bias"),
         "one",
     ),
     kt.DecoderBlock: (
@@ -97,6 +118,10 @@ def test_saved_and_cloned_models_give_the_same_output(kind, tmp_path):
     clone.set_weights(model.get_weights())
     for other in (keras.saving.load_model(tmp_path / "m.keras"), clone):
         assert_close(other(IDS), model(IDS), 1e-6)
+        assert_close(sum(other.losses), sum(model.losses))
+        assert [bool(w.constraint) for w in other.weights] == [
+            bool(w.constraint) for w in model.weights
+        ]
 
 
 @every_layer

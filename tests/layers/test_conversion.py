@@ -103,21 +103,49 @@ def test_a_converted_block_saves_and_loads(nlp, tmp_path):
     assert_equal_where(..., keras.saving.load_model(tmp_path / "m.keras")(data), theirs(*data))
 
 
+def losses(layer):
+    return sum(map(ops.convert_to_numpy, layer.losses))
+
+
 @pytest.mark.parametrize(
-    ("settings", "shape", "named"),
+    ("settings", "queries", "keys", "mask"),
     [
-        ({"use_gate": True}, (2, 4, 16), "use_gate"),
-        ({"sliding_window": 2}, (2, 4, 16), "sliding_window"),
-        ({"kernel_regularizer": "l2"}, (2, 4, 16), "kernel_regularizer"),
-        ({"output_shape": (2, 3)}, (2, 4, 16), "output_shape"),
-        ({"attention_axes": 1}, (2, 4, 4, 16), "attention_axes"),
+        ({"use_gate": True, "sliding_window": 2}, (4,), (7,), (2, 4, 7)),
+        ({"output_shape": (2, 3), "use_bias": False}, (4,), (7,), (4, 7)),
+        ({}, (3, 4), (2, 5), (2, 3, 4, 2, 5)),
+        ({"attention_axes": 1}, (3, 4), (5, 4), (2, 3, 5)),
+        ({"attention_axes": -2, "use_gate": True}, (3, 4), (3, 5), (2, 3, 4, 5)),
+        ({"attention_axes": (3, 1)}, (3, 2, 4), (2, 2, 3), (1, 2, 2, 4, 3, 1, 2)),
     ],
+    ids=str,
 )
-def test_what_we_lack_is_named(settings, shape, named):
-    theirs = keras.layers.MultiHeadAttention(2, 8, **settings)
-    theirs.build(shape, shape)
-    with pytest.raises(kt.InputError, match=named):
-        kt.convert_layer(theirs)
+def test_every_argument_means_what_it_does_in_keras(settings, queries, keys, mask):
+    rng = np.random.default_rng(0)
+    inputs = [rng.normal(size=(2, *axes, 6)).astype("float32") for axes in (queries, keys)]
+    penalties = {"kernel_regularizer": "l2", "bias_regularizer": "l1", "activity_regularizer": "l2"}
+    theirs = perturbed(keras.layers.MultiHeadAttention(2, 5, **settings, **penalties), *inputs)
+    ours = kt.convert_layer(theirs)
+    call = {"attention_mask": rng.random(mask) < 0.8, "return_attention_scores": True}
+    for own, reference in zip(ours(*inputs, **call), theirs(*inputs, **call), strict=True):
+        assert_equal_where(..., own, reference)
+    assert losses(ours) == pytest.approx(losses(theirs), 1e-4)
+    symbolic = ours(*(keras.Input(x.shape[1:]) for x in inputs), return_attention_scores=True)
+    assert symbolic[1].shape[1:] == tuple(own.shape[1:])
+
+
+def test_a_constraint_sees_the_heads_as_in_keras():
+    limits = {"kernel_constraint": keras.constraints.MaxNorm(0.3), "bias_constraint": "unit_norm"}
+    theirs = perturbed(keras.layers.MultiHeadAttention(2, 5, **limits), vectors(4), vectors(4))
+    for own, reference in zip(kt.convert_layer(theirs).weights, theirs.weights, strict=True):
+        expected = ops.reshape(reference.constraint(reference), own.shape)
+        assert_equal_where(..., own.constraint(own), expected)
+
+
+def test_grouped_query_attention():
+    theirs = keras.layers.GroupQueryAttention(3, 4, 2, use_gate=True, sliding_window=3)
+    inputs, call = (vectors(7), vectors(7, 12)), {"use_causal_mask": True}
+    ours = kt.convert_layer(perturbed(theirs, *inputs))
+    assert_equal_where(..., ours(*inputs, **call), theirs(*inputs, **call))
 
 
 def test_quantized_weights_are_refused(nlp):
@@ -133,7 +161,7 @@ def test_quantized_weights_are_refused(nlp):
 def test_an_activation_with_weights_is_refused(nlp):
     theirs = nlp.TransformerEncoder(24, 2, activation=keras.layers.PReLU())
     theirs(vectors(4))
-    with pytest.raises(kt.InputError, match="`activation`"):
+    with pytest.raises(kt.InputError, match="`activation` is a layer"):
         kt.convert_layer(theirs)
 
 

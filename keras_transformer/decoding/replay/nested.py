@@ -47,6 +47,12 @@ def opened(outline: Graph) -> Graph:
     return Graph(outline.inputs, calls, logits)
 
 
+def holds_values(calls: list[Call]) -> bool:
+    """A user's `call` may compute on weights, and the opened calls then hold the results."""
+    arguments = tree.flatten([(call.args, call.kwargs) for call in calls])
+    return any(keras.ops.is_tensor(x) and not isinstance(x, keras.KerasTensor) for x in arguments)
+
+
 def opened_calls(
     inputs: list[keras.KerasTensor], outputs: list[keras.KerasTensor]
 ) -> tuple[list[Call], list[keras.KerasTensor]]:

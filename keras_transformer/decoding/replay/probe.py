@@ -176,7 +176,7 @@ class Probe:
     def why_not_cacheable(self) -> str | None:
         """None if the cached step gives the full pass's logits."""
         for call in self._graph.target_calls:
-            if _mixes_positions(call.operation):
+            if mixes_positions(call.operation):
                 return f"layer '{call.name}' mixes positions and has no `start_decoding`"
         try:
             return self._compare_steps()
@@ -309,12 +309,12 @@ def _numpy(tensor: Tensor) -> np.ndarray:
     return ops.convert_to_numpy(ops.cast(tensor, "float32"))
 
 
-def _mixes_positions(layer: Any) -> bool:
+def mixes_positions(layer: Any) -> bool:
     """Known by kind, because a wide dilation or weights still at zero would pass the probe."""
     if hasattr(layer, "start_decoding"):
         return False
     if isinstance(layer, keras.Model):
-        return any(map(_mixes_positions, layer.layers))
+        return any(map(mixes_positions, layer.layers))
     if isinstance(layer, keras.layers.RNN | keras.layers.Bidirectional):
         return True
     return any(size > 1 for size in tree.flatten(getattr(layer, "kernel_size", ())))

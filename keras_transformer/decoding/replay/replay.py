@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import keras
 import numpy as np
-from keras import ops, tree
+from keras import ops
 
 from keras_transformer.backend import loops
 from keras_transformer.backend.tensors import Tensor, concrete_values
@@ -21,7 +21,7 @@ from keras_transformer.decoding.replay.inputs import (
     position_limit,
     table_size,
 )
-from keras_transformer.decoding.replay.nested import is_container, opened
+from keras_transformer.decoding.replay.nested import holds_values, is_container, opened
 from keras_transformer.decoding.replay.probe import (
     Probe,
     keeps_its_mask,
@@ -183,9 +183,9 @@ class Replay:
         return Probe(self.graph, self.source, self.ids.pad_id)
 
     def _up_to_date(self) -> Graph:
-        """A user's `call` may compute on weights, and the opened graph then holds the results."""
+        """The graph, opened anew if it holds what was computed from earlier weights."""
         calls = self.graph.calls if self._nested and self.graph is not self.outline else []
-        if not any(map(_is_value, tree.flatten([(call.args, call.kwargs) for call in calls]))):
+        if not holds_values(calls):
             return self.graph
         graph = opened(self.outline)
         if len(graph.calls) != len(calls):
@@ -287,10 +287,6 @@ def _decoder_of(graph: Graph) -> Graph | None:
 def _sums(weights: list[keras.Variable], unused: Tensor) -> Tensor:
     """Reads each weight once, which is less than one step of decoding does."""
     return ops.stack([ops.sum(ops.cast(weight, "float32")) for weight in weights])
-
-
-def _is_value(argument: Any) -> bool:
-    return not isinstance(argument, keras.KerasTensor) and ops.is_tensor(argument)
 
 
 @contextlib.contextmanager
