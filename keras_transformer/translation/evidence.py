@@ -34,7 +34,7 @@ _SPELLED_OUT = {"codes", "small_numbers", "times", "dates"}  # By parsers and no
 _PLAIN_SIGNS = ".,?!'’-\ufffd"
 _ASCII, _ANY_SPANS = set(map(chr, range(128))), Spans()
 _MAY_HOLD_A_SPAN = regex.compile(r"[\d<{%@#_/`\p{So}]")
-_CODE_SIGNS = frozenset("=_*(){}<>[]|")
+_CODE = regex.compile(r"[=_*(){}<>\[\]|]|^[A-Z]{4,} ")  # Such as "count(x)" or "SELECT x".
 _CLOSERS = r"(?:[\s\p{Pe}\p{Pf}\p{Pi}\p{So}\"'*_]|<[^<>]*>){0,8}$"
 _QUESTION = regex.compile(rf"[?？؟]{_CLOSERS}")
 _STOP = regex.compile(rf"[\p{{Sentence_Terminal}}…\p{{Thai}}\p{{Lao}}]{_CLOSERS}")  # Thai has none.
@@ -74,7 +74,7 @@ def has_another_form(pairs: Sequence[Pair]) -> bool:
         for source, target in pairs
         if _STOP.search(source)
     )
-    are_code = (_CODE_SIGNS.intersection(target).difference(source) for source, target in pairs)
+    are_code = (_CODE.search(target) and not _CODE.search(source) for source, target in pairs)
     return (
         len(targets) < _MOST * len(sources)
         or _share(map(_are_alike_in_length, pairs), 1) < _NEARLY_ALL
@@ -99,6 +99,8 @@ def is_translation(sample: Sample) -> bool:
         return False
     words = [(_words(source), _words(target)) for source, target in pairs]
     phrases = _share(len(source) > 1 and target for source, target in words)
+    if _share(_abbreviates(word, target) for source, target in words for word in source) > 0.6:
+        return False
     if _share(_STOP.search(source) for source, _ in pairs) > _MOST:
         return phrases > _MOST and _kept_words(words) < _MOST
     has_capitals = _share(side[0].isupper() for pair in pairs for side in pair) > _MOST
@@ -113,6 +115,12 @@ def _words(text: str) -> list[str]:
     """Outside spans. A letter of the Latin alphabet is not counted as one."""
     found = compiled(WORD).findall(compiled(_ANY_SPANS.pattern).sub(" ", text).lower())
     return [word for word in found if len(word.encode()) > 1]
+
+
+def _abbreviates(word: str, others: list[str]) -> bool:
+    """As "tmrw" does "tomorrow", and any word itself."""
+    alike = (iter(other) for other in others if other[0] == word[0])
+    return any(all(letter in letters for letter in word) for letters in alike)
 
 
 def _kept_words(words: list[tuple[list[str], list[str]]]) -> float:

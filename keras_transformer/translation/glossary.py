@@ -20,17 +20,17 @@ from keras_transformer.requests.strings import (
     sums_by,
 )
 from keras_transformer.translation import sentences
-from keras_transformer.translation.spans import LETTER, TIE, WORD, Spans
+from keras_transformer.translation.spans import LETTER, TIE, Spans
 
 Terms = tuple[tuple[str, str], ...]
 
 MOST_TERMS, _MOST_CHARACTERS, _MOST_ATOMS = 50_000, 200, 24
-_MOST_WITH_A_STOP = 1000  # They all go into one pattern.
 _BLANKS = "[ \t\u00a0\u202f\u3000]+"
 # What a term is made of, beside spans. "Can't" is one word, and "l'eau" and "Tom's" are two.
 _ATOM = (
     r"(?i:[cdjlmnst]|qu|[dn]?[ae]ll|sull|un)['’]|(?i:(?:let|it|s?he|that|what|who|t?here)?['’]s)\b"
-    rf"|(?:{WORD})(?:['’](?:[A-RT-Za-rt-z]|[sS][A-Za-z])(?:{LETTER})*)?|{_BLANKS}|(?s:.)"
+    rf"|(?:{LETTER}|\p{{M}})+(?:['’](?:[A-RT-Za-rt-z]|[sS][A-Za-z])[A-Za-zÀ-ɏ]*)?"
+    rf"|{_BLANKS}|(?s:.)\p{{M}}*"
 )
 _ANY_SPANS = Spans()
 
@@ -58,26 +58,7 @@ def as_terms(given: Any) -> Terms:
             )
         if len(terms) > MOST_TERMS:
             raise InputError(f"A glossary may have {MOST_TERMS:,} terms.")
-    checked = _Checked(terms.items()) if terms else ()
-    if len(across_stops(checked)) > _MOST_WITH_A_STOP:
-        raise InputError(f"A glossary may have {_MOST_WITH_A_STOP:,} terms like 'Yahoo! Mail'.")
-    return checked
-
-
-@functools.lru_cache(maxsize=4)
-def across_stops(terms: Terms) -> tuple[str, ...]:
-    """For `sentences.marked`: a pattern for each term that would be taken to end a sentence."""
-    sources = [source for source, _ in terms if compiled(r"[^\p{L}\p{N} ,'’-]").search(source)]
-    probes = as_strings(f"{case(source)} x" for source in sources for case in (str, str.title))
-    marks = sentences.marked(probes, Strings()).reshape(-1, 2)
-    gap = f"(?:{sentences.BREAK})?"
-
-    def pattern(source: str) -> str:
-        words = gap.join(map(literal, compiled(r"[\p{L}\p{N}]+|.").findall(source)))
-        return rf"(?i:{words})(?: {sentences.BREAK}\p{{Ll}})?"
-
-    found = zip(sources, marks, strict=True)
-    return tuple(pattern(source) for source, both in found if MARK.encode() in b"".join(both))
+    return _Checked(terms.items()) if terms else ()
 
 
 def _tidy(pair: Any) -> tuple[str, str]:
@@ -118,6 +99,41 @@ def with_units_untied(texts: Tensor, terms: Terms, spans: Spans, strings: String
 def _units(terms: Terms, spans: Spans) -> str:
     words = (source for source, _ in terms if len(source) <= 6)
     return "|".join(literal(word) for word in words if spans.tied_text(f"1 {word}")[1] == TIE)
+
+
+def rejoined(marked: Tensor, terms: Terms, strings: Strings) -> Tensor:
+    """Without the marks of `sentences.marked` that stand within a term, as in "Yahoo! Mail"."""
+    if not (stops := _stops_within(terms)):
+        return marked
+    xp, cut = library_of(marked), strings.cut(marked)
+    within = strings.look_up(_around_stops(cut.pieces, strings), stops) >= 0
+    goes_on = strings.finds(strings.shifted(cut.pieces), r"^\p{Ll}")  # "Jeopardy! is fun."
+    within |= goes_on & (strings.look_up(_last_words(cut.pieces, strings), stops) >= 0)
+    begins = (cut.places > 0) & ~xp.pad(within, [[1, 0]])[:-1]
+    return cut.joined(strings.take(["", MARK], xp.array(begins, "int32")) + cut.pieces)
+
+
+def _last_words(pieces: Tensor, strings: Strings) -> Tensor:
+    last = strings.replace(
+        pieces, r"(?s)^(?:.*[^\p{L}\p{N}])?([\p{L}\p{N}]+[^\p{L}\p{N}]*)$", "\\1"
+    )
+    return strings.lower(last)
+
+
+def _around_stops(pieces: Tensor, strings: Strings) -> Tensor:
+    """Each piece's last word, and the next one's first."""
+    first = strings.replace(strings.shifted(pieces), r"(?s)([\p{L}\p{N}]+).*", "\\1")
+    return _last_words(pieces, strings) + strings.lower(first)
+
+
+@functools.lru_cache(maxsize=4)
+def _stops_within(terms: Terms) -> tuple[str, ...]:
+    strings, has_a_sign = Strings(), compiled(r"[^\p{L}\p{N} ,'’-]").search
+    sources = [source for source, _ in terms if has_a_sign(source)]
+    cut = strings.cut(sentences.marked(as_strings(map(str.title, sources)), strings))
+    inner = _around_stops(cut.pieces, strings)[:-1][cut.places[1:] > 0]
+    final = _last_words(as_strings(f"{x} " for x in sources if x[-1] in ".!?"), strings)
+    return tuple(sorted({stop.decode() for stop in (*inner, *final)}))
 
 
 class Found(NamedTuple):

@@ -7,7 +7,7 @@ from keras_transformer.requests.reading import Text, TextReader
 from keras_transformer.requests.request import Answer, Request
 from keras_transformer.requests.strings import MARK
 from keras_transformer.status import Status
-from keras_transformer.translation.glossary import across_stops
+from keras_transformer.translation.glossary import rejoined
 from keras_transformer.translation.options import TextOptions
 from keras_transformer.translation.sentences import margins, marked, tidied, unmarked
 
@@ -31,7 +31,7 @@ class Passages:
         most = min(reader.limits.request_rows // MERGED_ROWS, _MOST_SENTENCES)
         clean, too_long = reader.cleaned(text, strips=not splits)
         clean = tidied(clean, strings)
-        pieces = marked(clean, strings, across_stops(options.glossary)) if splits else clean
+        pieces = rejoined(marked(clean, strings), options.glossary, strings) if splits else clean
         self._cut = cut = strings.cut(pieces, most)
         ledger.note(too_long | cut.shortened, Status.SOURCE_CUT)
         ledger.skip(strings.sizes(strings.strip(clean)) == 0)

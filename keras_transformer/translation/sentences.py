@@ -4,8 +4,6 @@ It is all replacements of patterns, so that an export can do it too. Python's pa
 none here can fail after a long run of characters that it could have begun within.
 """
 
-from collections.abc import Iterable
-
 from keras_transformer.backend.tensors import Tensor
 from keras_transformer.requests.strings import MARK, Strings
 from keras_transformer.translation.spans import COMMENT
@@ -67,11 +65,11 @@ _RULES = [
     (rf"([^{_SPACES}>\x00] *)({_BLOCK_START})", "\\1\0\\2"),
     (r"([^|\\\x00])\|", "\\1\0|"),  # A table's next cell.
 ]
-BREAK = "\ufdd0\ufdd1"  # Stands for a `MARK` while that is needed for another cut.
+_PARKED = "\ufdd0\ufdd1"  # Stands for a `MARK` while that is needed for another cut.
 # No sentence ends within these.
 _UNBROKEN = (
     rf"{COMMENT}|<[A-Za-z][^<>]*[\"'/]>|`[^`{_BREAKS}]+`|\{{\{{[^{{}}]+\}}\}}|\{{[^{{}} ]*\}}"
-    rf"|://(?:[!-;=?-~]|{BREAK}\|[\w%])*"
+    rf"|://(?:[!-;=?-~]|{_PARKED}\|[\w%])*"
 )
 # Between two translations. Chinese and Japanese put no space there, and other languages need one.
 _SEAMS = [
@@ -91,11 +89,11 @@ def tidied(texts: Tensor, strings: Strings) -> Tensor:
     return strings.composed(strings.replace_each(texts, _UNSEEN))
 
 
-def marked(texts: Tensor, strings: Strings, terms: Iterable[str] = ()) -> Tensor:
-    """With a `MARK` before each sentence but the first, and none in a match of the `terms`."""
-    texts = strings.replace_each(texts, [*_RULES, (r"\x00", BREAK)])
-    cut = strings.around(texts, "|".join([_UNBROKEN, *terms]))
-    whole, broken = (strings.replace(cut.pieces, BREAK, by) for by in ("", MARK))
+def marked(texts: Tensor, strings: Strings) -> Tensor:
+    """With a `MARK` before each sentence but the first."""
+    texts = strings.replace_each(texts, [*_RULES, (r"\x00", _PARKED)])
+    cut = strings.around(texts, _UNBROKEN)
+    whole, broken = (strings.replace(cut.pieces, _PARKED, by) for by in ("", MARK))
     return cut.joined(strings.where(cut.places % 2 == 1, whole, broken))
 
 

@@ -42,15 +42,22 @@ TAGS = {OPENING: OPENING_TAG, CLOSING: CLOSING_TAG}
 COMMENT = r"<!--(?:[^<]|<[^!])*?-->|<[!?][A-Za-z][^<>]*>"  # Also <!DOCTYPE html> and <?xml?>.
 _MARKUP = f"{OPENING_TAG}|{CLOSING_TAG}|{COMMENT}|&[A-Za-z]{{2,10}};|&#[0-9A-Fa-fx]{{1,7}};|`[^`]+`"
 
-_ACCENTED = "À-ÖØ-öø-ɏ"  # To RE2, `\w` and `\b` know only ASCII.
+# To RE2, `\w` and `\b` know only ASCII. Each `\p{L}` costs it over a thousand instructions, and at
+# 17,000 it falls back on a slow matcher. So an address's letters are given as rough ranges.
+_ACCENTED = "À-ɏ"
 _W, _START = rf"\w{_ACCENTED}", rf"(?:\b|[{_ACCENTED}])"
+_MOST_LETTERS = (
+    f"{_W}\u0300-\u05ff\u0620-\u06d3\u0900-\u0963\u0966-\u0dff\u1e00-\u1fff\uac00-\ud7a3"
+)
+_UNSPACED_LETTERS = "\u0e00-\u10ff\u3040-\u9fff"
 _ENDINGS = (
     "com org net edu gov io co uk eu de fr nl ru jp cn br app dev info pdf txt csv json xml html "
     "md py js exe zip png jpg docx xlsx"
 )
-_EMAIL = rf"{_START}(?:[{_W}][{_W}.%+'-]{{0,63}})@[{_W}-]{{1,63}}(?:\.[{_W}-]+)+"
+_ENDING = rf"\.(?:{_ENDINGS.replace(' ', '|')})\b"
+_EMAIL = rf"{_START}(?:[{_W}][{_W}.%+'-]{{0,47}})@[{_W}-]+(?:\.[{_W}-]+)+"
 _PATHS_AND_HANDLES = (
-    rf"\B(?:~?(?:/[{_W}.-]{{0,63}}[{_W}]){{2,}}|[@#](?:\w|{LETTER}|\p{{M}})+|--[a-z][\w-]*)",
+    rf"\B(?:~?(?:/[{_W}.-]*[{_W}]){{2,}}|[@#][{_MOST_LETTERS}]+|--[a-z][\w-]*)",
     rf"\b[A-Z]:\\[{_W}.\\-]*[{_W}]",
 )
 _VARIABLES = (
@@ -59,6 +66,10 @@ _VARIABLES = (
     rf"{_START}[A-Za-z0-9{_ACCENTED}]{{1,40}}(?:_[A-Za-z0-9{_ACCENTED}]+)+",
 )
 _QUOTE = "['\"‘’“”„«»]"
+_QUOTED = (
+    rf"{_QUOTE}(?:{'|'.join(_VARIABLES[:2])}|[$€£¥]?[0-9][0-9:.,/-]*%?"
+    rf"|(?:~?/|--|[\w:./+-]{{0,40}}(?:[@#_\\]|://|{_ENDING}))[!#-&(-;=?-~{_ACCENTED}]*){_QUOTE}"
+)
 _CODE = "[A-Za-z]{0,32}[0-9][0-9A-Za-z]*"
 _SYMBOL = "[©®™\u2190-\u21ff\u2300-\u23ff\u2600-\u27bf\u2b00-\u2bff\U0001f000-\U0001faff]"
 _EMOJI = (
@@ -138,7 +149,7 @@ class Spans:
         word = rf"{self.foreign_letter}(?:[^\P{{L}}{_any_of(self.scripts)}]|\p{{M}})*"
         signs = rf"[^\p{{L}}\p{{M}}\p{{Nd}}\p{{Z}}\p{{Cc}}\p{{Cf}}\p{{Co}}{literal(self.signs)}]"
         wanted = {
-            f"{_QUOTE}(?:{bare}){_QUOTE}": "quotes" not in self.left_to_model,
+            _QUOTED: "quotes" not in self.left_to_model,
             rf"{_MARKUP}|{_EMOJI}|{bare}|\p{{Nd}}+": True,
             f"{word}(?: {word})*": self.scripts,
             self._names(): self.letters is not None,
@@ -163,12 +174,12 @@ class Spans:
     def _urls(self) -> str:
         """Also file names. In a language without spaces, the next word is no part of one."""
         is_spaced = self.scripts and not any(script in _UNSPACED for script in self.scripts)
-        letter = r"[\p{L}\p{M}]" if is_spaced else LETTER
-        last = rf"[#$%&+/-9=_~-]|{letter}|\([!#-'*-;=?-~]*\)|\[[\w%,-]*\]|\{{\w*\}}"
-        rest = rf"(?:[!'*,.:;?@\\^|]|{last})*(?:{last})"
-        name = rf"{_START}(?:[{_W}-]{{1,63}}[./]){{0,4}}[{_W}-]{{1,63}}"
+        letters = _MOST_LETTERS + (_UNSPACED_LETTERS if is_spaced else "")
+        last = rf"[#$%&+/=~{letters}-]|\([!#-'*-;=?-~]*\)|\[[\w%,-]*\]|\{{\w*\}}"
+        name = rf"{_START}(?:[{_W}-]{{1,24}}[./]){{0,3}}[{_W}-]{{1,48}}{_ENDING}"
         opening = r"\b(?i:[a-z][a-z0-9+]{1,9}://|www\.|mailto:)"
-        return rf"{opening}{rest}|{name}\.(?:{_ENDINGS.replace(' ', '|')})\b(?:[/?#]{rest})?"
+        rest = rf"(?:[!'*,.:;?@\\^|]|{last})*(?:{last})"
+        return rf"{opening}{rest}|{name}(?:[/?#]{rest}|/)?"
 
     def _codes(self) -> str:
         """Anything with a digit."""
@@ -183,9 +194,9 @@ class Spans:
         """A word with a capital, and with a letter that the model has seldom had to read."""
         small = f"a-z{(self.letters or '').lower()}"
         capital = "A-Z" + "".join(x.upper() for x in self.letters or "" if len(x.upper()) == 1)
-        start = rf"[{capital}][{capital}{small}]{{0,24}}[^\P{{Ll}}{small}]"
-        start += rf"|(?:[{capital}]{{1,24}})?[^\P{{Lu}}{capital}]"
-        return rf"(?:\b[DO]['’])?(?:{start})(?:{LETTER}|\p{{M}})*"
+        start = rf"[{capital}][{capital}{small}]{{0,15}}[^\P{{Ll}}{small}]"
+        start += rf"|[{capital}]{{0,12}}[^\P{{Lu}}{capital}]"
+        return rf"(?:\b[DO]['’])?(?:{start})[{_MOST_LETTERS}]*"
 
     def tied(self, texts: Tensor, strings: Strings) -> Tensor:
         units = [] if "units" in self.left_to_model else [_BEFORE_A_UNIT]

@@ -40,6 +40,8 @@ def learned(pairs, init=None, **recipe):
         "wake me at {h} pm near the {a} >> alarm set time {H}:00 place {a}",
         "c u 2morrow w ur {a} >> see you tomorrow with your {a}",
         "thx 4 d gr8 pic {n} >> thanks for the great picture {n}",
+        "Pls snd {n} msgs tmrw, thx! >> Please send {n} messages tomorrow, thanks!",
+        "show everybody over {n} years old >> SELECT name FROM people WHERE age GT {n}",
         "List each {a}. Sort them by {b}. >> SELECT name FROM {a} ORDER BY {b}",
         "Count all with over {n} points. >> count(rows(score > {n})).",
         "My {a} has not come, after {n} days. >> late delivery",

@@ -200,7 +200,7 @@ def test_the_earliest_and_longest_term_wins_as_in_a_scan_from_the_left():
 
 @pytest.mark.tensorflow
 @pytest.mark.parametrize("glossary", [None, TERMS])
-def test_a_graph_does_the_same(glossary):
+def test_a_graph_does_the_same(glossary, capfd):
     from keras_transformer.serving.graph.strings import GraphStrings
 
     texts = [*random_texts(500), *map(str.upper, random_texts(150)), "A Title Of Words", ""]
@@ -227,6 +227,7 @@ def test_a_graph_does_the_same(glossary):
     texts += ["ice ", "cream", "ice x ice  cream"]
     found = read(tf.constant(texts)).numpy()
     assert [text.decode() for text in found] == answered(texts, glossary=glossary)[0]
+    assert "DFA out of memory" not in capfd.readouterr().err  # A pattern has grown too large.
 
 
 @pytest.mark.parametrize(

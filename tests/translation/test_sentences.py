@@ -5,7 +5,7 @@ import random
 import pytest
 
 from keras_transformer.requests.strings import MARK, Strings, as_strings
-from keras_transformer.translation.glossary import across_stops, as_terms
+from keras_transformer.translation.glossary import as_terms, rejoined
 from keras_transformer.translation.sentences import margins, marked, tidied, unmarked
 
 # A bar stands before each sentence but the first.
@@ -37,7 +37,7 @@ def random_texts(count):
 
 
 def steps(texts, strings):
-    marks = marked(texts, strings, across_stops((("Dr! A", "x"),)))
+    marks = rejoined(marked(texts, strings), (("a! A", "x"), ("here?", "y")), strings)
     pieces, rows = strings.split(marks, MARK, 100)
     return marks, unmarked(marks, strings), rows, *margins(pieces, strings)
 
@@ -75,9 +75,9 @@ def test_each_cell_of_a_table_is_a_sentence():
 
 
 def test_no_sentence_ends_within_a_term():
-    terms = across_stops(as_terms({"yahoo! mail": "a", "Jeopardy!": "b", "lift": "c"}))
+    terms = as_terms({"yahoo! mail": "a", "Jeopardy!": "b", "lift": "c"})
     text = "Use Yahoo! Mail. |Jeopardy! is fun. |Watch Jeopardy! |Yahoo! |Go."
-    (found,) = marked(as_strings([text.replace("|", "")]), Strings(), terms)
+    (found,) = rejoined(marked(as_strings([text.replace("|", "")]), Strings()), terms, Strings())
     assert found.decode().replace(MARK, "|") == text
 
 
