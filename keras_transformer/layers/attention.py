@@ -207,8 +207,9 @@ class MultiHeadAttention(BaseLayer):
         """`attend`, in the cheapest way that gives what is asked for."""
         rate, seed = self.dropout.draw(training)
         if with_weights:
-            term, sighted = mask.terms(*(positions_of(x, axis=2) for x in heads[:2]), bias)
-            mixed, weights = attend(*heads, term, sighted, rate, seed)
+            queries, keys, values = heads
+            term, sighted = mask.terms(positions_of(queries, 2), positions_of(keys, 2), bias)
+            mixed, weights = attend(queries, keys, values, term, sighted, rate, seed)
             return mixed, masks.zero_if_blind(weights, sighted)
         if (self.fused or self.flash_attention) and can_fuse(heads, mask, rate):
             return attend_fused(heads, mask, bias), None

@@ -20,6 +20,7 @@ from keras_transformer.backend import loops
 from keras_transformer.backend.recompute import Cut, map_blocks, may_be_differentiated
 from keras_transformer.backend.tensors import Tensor
 from keras_transformer.layers.masks import Mask, along
+from keras_transformer.layers.positions import positions_of
 
 BLOCK = 256  # The most queries in a block.
 LONG = 512  # Up to this many queries, keeping their weights is faster than computing them twice.
@@ -49,21 +50,23 @@ def attend_by_length(
     training: bool | None,
 ) -> Tensor:
     """The outputs of `formula` on the queries, keys and values in `heads`."""
-    length, differentiated = ops.shape(heads[0])[2], may_be_differentiated(training)
+    queries, keys, values = heads
+    batch, num_heads, length, _ = ops.shape(queries)
+    differentiated = may_be_differentiated(training)
 
     def whole(count: Any = None) -> Tensor:
         """For all queries, or for the first `count`."""
-        queries, explicit, own_bias = (_first(count, x) for x in (heads[0], mask.explicit, bias))
-        positions = (_range(ops.shape(x)[2]) for x in (queries, heads[1]))
-        terms = mask._replace(explicit=explicit).terms(*positions, own_bias)
-        return formula(queries, *heads[1:], *terms, *dropout)[0]
+        first, explicit, own_bias = (_first(count, x) for x in (queries, mask.explicit, bias))
+        rows, columns = positions_of(first, axis=2), positions_of(keys, axis=2)
+        terms = mask._replace(explicit=explicit).terms(rows, columns, own_bias)
+        return formula(first, keys, values, *terms, *dropout)[0]
 
     def in_blocks(count: Any = length) -> Tensor:
+        """For all queries, or with a `count` of 0 for none."""
         operands = [*heads] if bias is None else [*heads, bias]
-        blocks, lengths = -(-count // BLOCK), [ops.shape(x)[2] for x in operands]
-        size = _even_size(length)
+        blocks, size, dim = -(-count // BLOCK), _even_size(length), values.shape[-1]
+        lengths = [ops.shape(x)[2] for x in operands]
         plan = _Plan(formula, mask, *dropout, size, lengths, loops.fixed_shapes())
-        batch, num_heads, dim = *ops.shape(heads[0])[:2], heads[2].shape[-1]
         shape = (blocks, batch, num_heads, size, dim)
         stacked = map_blocks(_block, shape, operands, plan, differentiated)
         joined = ops.transpose(stacked, (1, 2, 0, 3, 4))

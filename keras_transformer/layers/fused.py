@@ -6,6 +6,7 @@ from keras import ops
 
 from keras_transformer.backend.tensors import HAS_FUSED_ATTENTION, Tensor
 from keras_transformer.layers.masks import Mask, all_of, zero_if_blind
+from keras_transformer.layers.positions import positions_of
 
 _LEAST_HALF = -3e4  # The kernels take a bias in the compute dtype.
 
@@ -18,21 +19,21 @@ def can_fuse(heads: Sequence[Tensor], mask: Mask, dropout: float) -> bool:
 
 def attend_fused(heads: Sequence[Tensor], mask: Mask, bias: Tensor) -> Tensor:
     """The fastest kernels take no bias, so causality goes as a flag, and padding as one row."""
-    queries, keys, values = heads
-    positions = [ops.arange(ops.shape(x)[2], dtype="int32") for x in (queries, keys)]
+    queries, keys, _ = heads
+    rows, columns = positions_of(queries, axis=2), positions_of(keys, axis=2)
     if bias is not None or mask.explicit is not None:
-        term, sighted = mask.terms(*positions, bias)
+        term, sighted = mask.terms(rows, columns, bias)
         whole = (*ops.shape(queries)[:3], ops.shape(keys)[2])
         term = ops.broadcast_to(ops.cast(ops.maximum(term, _LEAST_HALF), queries.dtype), whole)
         return zero_if_blind(_kernel(heads, bias=term), sighted)
     if mask.hides_nothing:
         return _kernel(heads)
     outputs = _kernel(heads, mask=mask.padding, is_causal=mask.causal)
-    spoiled = _sees_any(all_of(ops.isnan(mask.spoiled), mask.padding), mask, positions[0])
+    spoiled = _sees_any(all_of(ops.isnan(mask.spoiled), mask.padding), mask, rows)
     outputs = ops.where(spoiled, float("nan"), outputs)
     if mask.padding is None:
         return outputs
-    return ops.where(_sees_any(mask.padding, mask, positions[0]), outputs, 0)
+    return ops.where(_sees_any(mask.padding, mask, rows), outputs, 0)
 
 
 def _kernel(heads: Sequence[Tensor], **options: object) -> Tensor:

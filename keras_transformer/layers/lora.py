@@ -176,11 +176,11 @@ def merged_lora(model: keras.Model) -> Iterator[None]:
     with _thawed(model) if _adapted(model) else contextlib.nullcontext():
         try:
             for part in parts:  # Past Keras's tracking, which would make it a weight for good.
-                vars(part)["merged"] = part.merged_kernel()
+                object.__setattr__(part, "merged", part.merged_kernel())
             yield
         finally:
             for part in parts:
-                vars(part).pop("merged", None)
+                object.__setattr__(part, "merged", None)
 
 
 def _projections(model: keras.Model) -> list[Projection]:

@@ -80,7 +80,7 @@ class _Converter:
 
     def _layer(self, layer: keras.Layer) -> keras.Layer:
         theirs = tuple(counterparts())
-        if isinstance(layer, theirs):
+        if issubclass(type(layer), theirs):
             try:
                 ours = convert_layer(layer)
             except InputError as reason:

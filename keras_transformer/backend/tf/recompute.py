@@ -107,7 +107,8 @@ def _backward(
         upstream = tf.pad(upstream, [[0, 1], *[[0, 0]] * 4])
 
     def add_block(number: tf.Tensor, sums: Flat) -> Flat:
-        places, pieces = [], []
+        places: list[tf.Tensor] = []
+        pieces: list[tf.Tensor] = []
 
         def cut(indices: Flat) -> list[tf.Tensor]:
             places.extend(at[:, None] for at in indices)
