@@ -13,7 +13,7 @@ unexport PYTHONDONTWRITEBYTECODE
 PORTABLE := tests/layers tests/decoding tests/data/test_batching.py tests/fitting/test_loss.py \
 	tests/fitting/test_outputs.py tests/fitting/test_lost_masks.py
 ON_TORCH := $(PORTABLE) tests/model
-# JAX compiles each op for each new shape, so a model's first search costs it thirty times as much.
+# JAX compiles each op for each new shape, so a model's first search takes it ten seconds or more.
 # It leaves out what only wraps that search in files, text or another way to write a model.
 ON_JAX := $(PORTABLE) --ignore tests/layers/test_conversion.py tests/fitting/test_jax_steps.py \
 	tests/model/test_generate.py tests/model/test_stream.py \

@@ -18,12 +18,9 @@ def blocks(page, language):
 
 
 def pages_with(language):
-    """The README's code runs with the quick tests; the rest takes minutes."""
     slow = [pytest.mark.slow] if language == "python" else []
     return [
-        pytest.param(page, id=page.name, marks=slow if page.parent != ROOT else [])
-        for page in PAGES
-        if blocks(page, language)
+        pytest.param(page, id=page.name, marks=slow) for page in PAGES if blocks(page, language)
     ]
 
 
@@ -31,11 +28,12 @@ def pages_with(language):
 @pytest.mark.filterwarnings("error::keras_transformer.DecodingWarning")
 @pytest.mark.parametrize("page", pages_with("python"))
 def test_the_python_runs(page, tmp_path, monkeypatch, mirrored):
-    if page.name == "keras-nlp.md":
+    code = "\n".join(blocks(page, "python"))
+    if "keras_nlp" in code:
         pytest.importorskip("keras_nlp", exc_type=ImportError)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("tensorflow.distribute.MirroredStrategy", lambda: mirrored)
-    exec("\n".join(blocks(page, "python")), {"__name__": "page"})
+    exec(code, {"__name__": "page"})
 
 
 @pytest.mark.parametrize("page", pages_with("toml"))
@@ -54,12 +52,26 @@ def test_the_commands_parse():
 
 
 def test_the_links_lead_somewhere():
-    for page in PAGES:
+    for page in [*PAGES, *ROOT.glob("CHANGELOG.md"), *ROOT.glob("[es]*/**/README.md")]:
         for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
             target = page.parent / path if path else page
             assert target.exists(), f"{page.name}: {path}"
             titles = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.M) if anchor else [""]
-            assert anchor in [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles]
+            anchors = [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles]
+            assert anchor in anchors, f"{page.name}: {path}#{anchor}"
+
+
+def test_the_readme_lists_every_page_once():
+    listed = re.findall(r"^\| \[[^]]+\]\((docs/[^)]+)\)", PAGES[0].read_text("utf-8"), re.M)
+    assert sorted(ROOT / path for path in listed) == PAGES[1:]
+
+
+def test_the_files_that_the_makefile_and_the_page_on_development_name_exist():
+    for path, test in re.findall(r"(tests/[\w/.]+)(?:::(\w+))?", (ROOT / "Makefile").read_text()):
+        assert (ROOT / path).exists() and (not test or test in (ROOT / path).read_text("utf-8"))
+    page = (ROOT / "docs" / "development.md").read_text("utf-8")
+    for path in re.findall(r"`(\w+/[\w/.]*)`", page):
+        assert any((ROOT / top / path).exists() for top in ("", "keras_transformer", "tests")), path
 
 
 def test_the_api_reference_is_current_and_whole():
