@@ -11,6 +11,7 @@ import argparse
 import contextlib
 import functools
 import gc
+import importlib
 import logging
 import os
 import time
@@ -63,6 +64,16 @@ def training(algorithm: str, lengths: tuple[int, ...] = (16,), layers: int = 4) 
     return lambda: [model.train_on_batch({"source": s, "target": t}, y) for s, t, y in batches]
 
 
+def long_training(length: int) -> Work:
+    """A step of one encoder block on one sequence."""
+    recompute = importlib.import_module("keras_transformer.backend.tf.recompute")
+    importlib.reload(recompute)  # It keeps its traces, with the kernels that they took.
+    inputs = np.random.default_rng(0).normal(size=(1, length, 128)).astype("float32")
+    model = keras.Sequential([kt.EncoderBlock(4, 512, 0.0)])
+    model.compile("adam", "mse")
+    return lambda: model.train_on_batch(inputs, inputs)
+
+
 def first_steps(*arguments: Any) -> Work:
     return lambda: training(*arguments)()
 
@@ -94,6 +105,9 @@ def on_tensorflow() -> dict[str, Workload]:
                 "Two pieces at once": {"backend.tf.loops._AT_ONCE": 1},
                 "Blocks of the vocabulary": {"decoding.search.candidates.BLOCK": 1},
             },
+        ),
+        "long-step": Workload(
+            functools.partial(long_training, 2048), {"`long_matmul`": without_twins("long_matmul")}
         ),
         "step": Workload(functools.partial(training, "adam"), {"The tied step": plain_step}),
         "plain-step": Workload(

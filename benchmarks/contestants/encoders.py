@@ -1,4 +1,4 @@
-"""A training step of an encoder on one long sequence of floats. Each imports only its own library."""
+"""A training step of an encoder on sequences of floats. Each imports only its own library."""
 
 from typing import Any
 

@@ -1,7 +1,7 @@
 """Small operations of the layers and of search.
 
 Those marked `@has_twin` have a faster form on TensorFlow, in `tf/twins.py`. A twin is made of stock
-ops with their stock gradients, so it serves training, search and exports alike.
+ops, so it serves training, search and exports alike.
 `benchmarks/fast_paths.py` measures what each gains.
 """
 
@@ -43,6 +43,15 @@ def affine(rows: Tensor, kernel: Tensor, bias: Tensor) -> Tensor:
 def small_matmul(left: Tensor, right: Tensor, transposed: bool) -> Tensor:
     """A batch of matrix products; with `transposed`, of `left` and each `right`'s transpose."""
     return ops.matmul(left, ops.swapaxes(right, -2, -1) if transposed else right)
+
+
+@has_twin
+def long_matmul(left: Tensor, right: Tensor, transposed: bool) -> Tensor:
+    """`small_matmul` for a `right` of thousands of rows, as the keys of a long sequence are.
+
+    Neither operand may broadcast.
+    """
+    return small_matmul(left, right, transposed)
 
 
 @has_twin

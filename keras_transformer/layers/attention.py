@@ -3,7 +3,7 @@
 Heads are `[batch, heads, time, dim]`. A *group* is the heads that share their keys and values.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
@@ -26,6 +26,8 @@ from keras_transformer.layers.projection import Projection
 from keras_transformer.layers.protocol import Decoding, LayerStep, Span
 from keras_transformer.layers.residual import RMSNormalization
 
+Matmul = Callable[[Tensor, Tensor, bool], Tensor]
+
 
 def attend(
     queries: Tensor,
@@ -35,25 +37,27 @@ def attend(
     sighted: Tensor = None,
     rate: float = 0.0,
     seed: Tensor = None,
+    matmul: Matmul = kernels.small_matmul,
 ) -> tuple[Tensor, Tensor]:
     """softmax(QK^T + term) V, and those weights. Q comes scaled; `Mask.terms` gives the rest."""
-    scores = _product(queries, keys, transposed=True)
+    scores = _product(matmul, queries, keys, transposed=True)
     scores = ops.cast(scores, keras.backend.result_type(scores.dtype, "float32"))
     if term is not None:
         scores += ops.cast(term, scores.dtype)
     weights = ops.cast(kernels.softmax(scores), values.dtype)
-    outputs = _product(dropout(weights, rate, seed) if rate else weights, values, transposed=False)
+    kept = dropout(weights, rate, seed) if rate else weights
+    outputs = _product(matmul, kept, values, transposed=False)
     return masks.zero_if_blind(outputs, sighted), weights
 
 
-def _product(per_head: Tensor, per_group: Tensor, transposed: bool) -> Tensor:
+def _product(matmul: Matmul, per_head: Tensor, per_group: Tensor, transposed: bool) -> Tensor:
     """A matrix product in which the heads of a group share its operand, without copying it."""
     heads, groups = per_head.shape[-3], per_group.shape[-3]
     if heads == groups:
-        return kernels.small_matmul(per_head, per_group, transposed)
+        return matmul(per_head, per_group, transposed)
     *batch, _, time, dim = ops.shape(per_head)
     stacked = ops.reshape(per_head, (*batch, groups, heads // groups * time, dim))
-    product = kernels.small_matmul(stacked, per_group, transposed)
+    product = matmul(stacked, per_group, transposed)
     return ops.reshape(product, (*batch, heads, time, ops.shape(product)[-1]))
 
 

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from keras import ops
 
-from keras_transformer.backend import loops
+from keras_transformer.backend import kernels, loops
 from keras_transformer.backend.recompute import Cut, map_blocks, may_be_differentiated
 from keras_transformer.backend.tensors import Tensor
 from keras_transformer.layers.masks import Mask, along
@@ -27,8 +27,7 @@ LONG = 512  # Up to this many queries, keeping their weights is faster than comp
 
 _SEED_STRIDE = 1_000_003  # Between blocks, each of which needs a dropout mask of its own.
 
-# (queries, keys, values, term, sighted, rate, seed) -> (outputs, weights): `attention.attend`
-Formula = Callable[..., tuple[Tensor, Tensor]]
+Formula = Callable[..., tuple[Tensor, Tensor]]  # `attention.attend`
 
 
 class _Plan(NamedTuple):
@@ -51,7 +50,7 @@ def attend_by_length(
 ) -> Tensor:
     """The outputs of `formula` on the queries, keys and values in `heads`."""
     queries, keys, values = heads
-    batch, num_heads, length, _ = ops.shape(queries)
+    _, num_heads, length, _ = ops.shape(queries)
     differentiated = may_be_differentiated(training)
 
     def whole(count: Any = None) -> Tensor:
@@ -63,7 +62,9 @@ def attend_by_length(
 
     def in_blocks(count: Any = length) -> Tensor:
         """For all queries, or with a `count` of 0 for none."""
-        operands = [*heads] if bias is None else [*heads, bias]
+        batch = _common_batch(queries, keys)
+        operands = [ops.broadcast_to(x, (batch, *ops.shape(x)[1:])) for x in heads]
+        operands += [] if bias is None else [bias]
         blocks, size, dim = -(-count // BLOCK), _even_size(length), values.shape[-1]
         lengths = [ops.shape(x)[2] for x in operands]
         plan = _Plan(formula, mask, *dropout, size, lengths, loops.fixed_shapes())
@@ -79,6 +80,14 @@ def attend_by_length(
     # XLA cannot compile the gradient of that choice. So both ways run, one of them on no queries.
     long = ops.where(length > LONG, length, 0)
     return ops.concatenate([whole(length - long), in_blocks(long)], axis=2)
+
+
+def _common_batch(queries: Tensor, keys: Tensor) -> Any:
+    """Either may be one row that serves the whole batch, as learned queries do."""
+    ours, theirs = ops.shape(queries)[0], ops.shape(keys)[0]
+    if isinstance(ours, int) and ours == 1:
+        return theirs
+    return ours if isinstance(ours, int) else ops.where(ops.equal(ours, 1), theirs, ours)
 
 
 def _even_size(length: Any) -> Any:
@@ -101,7 +110,7 @@ def _block(number: Any, cut: Cut, plan: _Plan) -> Tensor:
     seed = plan.seed
     if seed is not None:
         seed += ops.array([_SEED_STRIDE, 0], seed.dtype) * ops.cast(number, seed.dtype)
-    return plan.formula(queries, keys, values, *terms, plan.rate, seed)[0]
+    return plan.formula(queries, keys, values, *terms, plan.rate, seed, kernels.long_matmul)[0]
 
 
 def _columns(first: Any, plan: _Plan) -> Tensor:

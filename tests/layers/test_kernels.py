@@ -45,6 +45,13 @@ def test_search_takes_the_twins(taken):
 
 
 @on_tensorflow
+def test_a_long_sequence_takes_its_twin(taken):
+    inputs = floats(1, 600, 4)
+    kt.MultiHeadAttention(1)(inputs, inputs)
+    assert "long_matmul" in taken
+
+
+@on_tensorflow
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float64"])
 def test_other_floats_than_float32_take_the_portable_form(taken, dtype):
     rows = ops.cast(ROWS, dtype)
@@ -67,6 +74,7 @@ def test_the_small_kernels_equal_numpys(form):
     assert_close(kernels.take(rows, columns[1]), ROWS[[1, 1]])
     assert_close(kernels.pick(rows, columns), ROWS[np.arange(3)[:, None], COLUMNS])
     assert_close(kernels.small_matmul(rows, rows, True), ROWS @ ROWS.swapaxes(1, 2))
+    assert_close(kernels.long_matmul(rows, rows, True), ROWS @ ROWS.swapaxes(1, 2))
     assert_close(kernels.softmax(rows), odds / odds.sum(-1, keepdims=True))
     assert_close(kernels.log_sum_exp(rows[0], ops.max(rows[0], 1)), np.log(odds[0].sum(1)))
 

@@ -66,6 +66,11 @@ def test_a_bias_gets_its_gradient(shape, short_blocks):
     assert_as_the_whole_matrix(built(sliding_window=4), call, QUERY, VALUE, floats(*shape))
 
 
+@pytest.mark.parametrize("query, value", [(QUERY[:1], VALUE), (QUERY, VALUE[:1])])
+def test_one_row_may_serve_the_whole_batch(query, value, short_blocks):
+    assert_as_the_whole_matrix(built(), {}, query, value)
+
+
 def test_queries_beyond_all_keys_see_nothing(short_blocks):
     assert_as_the_whole_matrix(built(sliding_window=2), {}, VALUE, QUERY[:, :3])
 

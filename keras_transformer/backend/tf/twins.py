@@ -9,6 +9,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from keras_transformer.backend.tf.recompute import is_recording
+
 _WORTH_ONEDNN = 2**18  # Entries of a kernel.
 _WORTH_TRANSPOSING = 2**21  # Entries of a table; a larger one is read as it lies.
 
@@ -22,6 +24,24 @@ def affine(rows: tf.Tensor, kernel: Any, bias: Any) -> tf.Tensor:
 
 def small_matmul(left: tf.Tensor, right: tf.Tensor, transposed: bool) -> tf.Tensor:
     return _plain_product(left, right, transposed)
+
+
+def long_matmul(left: tf.Tensor, right: tf.Tensor, transposed: bool) -> tf.Tensor:
+    """The stock gradient transposes a matrix of scores, which doubles that product's time."""
+    if not is_recording():
+        return tf.matmul(left, right, adjoint_b=transposed)
+
+    @tf.custom_gradient
+    def product(left: tf.Tensor, right: tf.Tensor) -> tuple[tf.Tensor, Any]:
+        def gradients(upstream: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+            narrow, wide = (left, upstream) if transposed else (upstream, left)
+            sideways = tf.matmul(narrow, wide, adjoint_a=True)
+            of_left = tf.matmul(upstream, right, adjoint_b=not transposed)
+            return of_left, tf.linalg.matrix_transpose(sideways)
+
+        return tf.matmul(left, right, adjoint_b=transposed), gradients
+
+    return product(left, right)
 
 
 def _plain_product(left: tf.Tensor, right: tf.Tensor, transposed: bool = False) -> tf.Tensor:
