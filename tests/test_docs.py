@@ -74,6 +74,12 @@ def test_the_files_that_the_makefile_and_the_page_on_development_name_exist():
         assert any((ROOT / top / path).exists() for top in ("", "keras_transformer", "tests")), path
 
 
+def test_the_files_that_the_page_on_architecture_names_exist():
+    files = [path.as_posix() for top in ROOT.glob("[bekt]*/") for path in top.rglob("*.py")]
+    for path in re.findall(r"`([\w/]+\.py)`", (ROOT / "docs" / "architecture.md").read_text("utf-8")):
+        assert any(file.endswith(f"/{path}") for file in files), path
+
+
 def test_the_api_reference_is_current_and_whole():
     text = (ROOT / "docs" / "api.md").read_text("utf-8")
     assert text == runpy.run_path(ROOT / "docs" / "make_api.py")["reference"]()

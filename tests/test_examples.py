@@ -11,8 +11,14 @@ pytestmark = pytest.mark.slow
 EXAMPLES = support.ROOT / "examples"
 
 
-def test_the_example_learns_its_task():
-    assert runpy.run_path(EXAMPLES / "transcribe.py")["accuracy"] >= 0.9
+@pytest.mark.parametrize("name", ["transcribe.py", "vision.py"])
+def test_the_example_learns_its_task(name):
+    assert runpy.run_path(EXAMPLES / name)["accuracy"] >= 0.9
+
+
+def test_the_forecaster_beats_the_last_value():
+    example = runpy.run_path(EXAMPLES / "forecast.py")
+    assert example["error"] < example["naive_error"] / 3
 
 
 @pytest.mark.tensorflow

@@ -70,7 +70,8 @@ def record_for(
         return {"format_version": FORMAT_VERSION, **asked, "recipe": asked["recipe"] | choose()}
     if stored["format_version"] > FORMAT_VERSION:
         raise InputError(f"{folder} was written by a newer release: upgrade keras_transformer.")
-    model, recipe = map(dataclasses.asdict, read_config(folder / _CONFIG))
+    config, settings = read_config(folder / _CONFIG)
+    model, recipe = dataclasses.asdict(config), dataclasses.asdict(settings)
     given = {name: value for name, value in asked["recipe"].items() if name in named}
     given = {name: x for name, x in given.items() if name not in CHOICES or isinstance(x, bool)}
     record = {"format_version": stored["format_version"], **asked, "recipe": recipe | given}

@@ -304,8 +304,9 @@ class Augmenter:
 
     def __init__(self, sample: Sequence[Pair], own: spans.Spans) -> None:
         scripts = own.scripts and own.scripts + scripts_of(target for _, target in sample[:2000])
-        theirs = {"signs": own.signs and f"{own.signs}¿¡", "number_format": own.number_format[::-1]}
-        self.spans = own, dataclasses.replace(own, scripts=scripts, **theirs)
+        signs, formats = own.signs and f"{own.signs}¿¡", own.number_format[::-1]
+        theirs = dataclasses.replace(own, scripts=scripts, signs=signs, number_format=formats)
+        self.spans = own, theirs
         self._span = compiled(own.pattern)
         word = compiled(spans.WORD)
         pairs = [_both(pair, str.lower) for pair in sample if max(map(len, pair)) <= _LONGEST]
