@@ -76,7 +76,9 @@ def test_the_files_that_the_makefile_and_the_page_on_development_name_exist():
 
 def test_the_files_that_the_page_on_architecture_names_exist():
     files = [path.as_posix() for top in ROOT.glob("[bekt]*/") for path in top.rglob("*.py")]
-    for path in re.findall(r"`([\w/]+\.py)`", (ROOT / "docs" / "architecture.md").read_text("utf-8")):
+    for path in re.findall(
+        r"`([\w/]+\.py)`", (ROOT / "docs" / "architecture.md").read_text("utf-8")
+    ):
         assert any(file.endswith(f"/{path}") for file in files), path
 
 

@@ -22,8 +22,6 @@ from keras_transformer.layers.residual import NORMALIZATIONS, Residual, make_nor
 
 
 class BlockParts(BaseLayer):
-    cross_attention: Any = None
-
     def __init__(
         self,
         num_heads: int,
@@ -99,6 +97,7 @@ class BlockParts(BaseLayer):
         self.fused_attention, self.use_bias, self.remat = fused_attention, use_bias, remat
         self.sliding_window, self.qk_norm, self.use_gate = sliding_window, qk_norm, use_gate
         self.attention_axes = as_integers("attention_axes", attention_axes)
+        self.cross_attention: Any = None
         self._keep_options(locals())
         resolve_activation(self.activation)
         if ff_dim < num_heads:

@@ -253,7 +253,8 @@ def test_a_model_without_a_source_is_refused(tmp_path):
 @pytest.mark.parametrize("quantization", [None, "int8"])
 def test_a_difference_that_the_graph_does_not_show_publishes_nothing(tmp_path, quantization):
     model = support.perturbed(graph())
-    model.get_layer("encoder_0").feed_forward.output_dense.activation = keras.activations.tanh
+    dense = model.get_layer("encoder_0").feed_forward.output_dense
+    dense.as_function = lambda: lambda rows: keras.ops.tanh(dense(rows))
     with pytest.raises(kt.ExportError, match="Nothing was published"):
         kt.export_ctranslate2(model, tmp_path / "out", quantization)
     assert not list(tmp_path.iterdir())

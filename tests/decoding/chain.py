@@ -51,6 +51,7 @@ class Chain:
 
         # The cache says whose row is whose, so there is nothing more to narrow.
         step.can_narrow, step.narrow = shrinks, self.sentences_left.append
+        step.can_cut = True
 
         self.steps = 0
         seeds, caps = (np.array(x, "int32") for x in (sentences + (options.seed or 0), caps))

@@ -142,7 +142,7 @@ def test_generate_reads_in_one_pass_with_or_without_a_start_token(passes):
     passes.clear()
     continuations_follow_the_full_pass(model)
     assert passes[0][1] is False
-    model.replay.adds_start = False
+    model.intake.adds_start = model.replay.adds_start = False
     continuations_follow_the_full_pass(model, start=())
 
 

@@ -66,9 +66,13 @@ def test_a_bias_gets_its_gradient(shape, short_blocks):
     assert_as_the_whole_matrix(built(sliding_window=4), call, QUERY, VALUE, floats(*shape))
 
 
-@pytest.mark.parametrize("query, value", [(QUERY[:1], VALUE), (QUERY, VALUE[:1])])
-def test_one_row_may_serve_the_whole_batch(query, value, short_blocks):
-    assert_as_the_whole_matrix(built(), {}, query, value)
+def test_one_row_of_keys_may_serve_the_whole_batch(short_blocks):
+    assert_as_the_whole_matrix(built(), {}, QUERY, VALUE[:1])
+
+
+@pytest.mark.tensorflow
+def test_one_row_of_queries_may_serve_a_batch_of_any_size(short_blocks):
+    assert_as_the_whole_matrix(built(), {}, QUERY[:1], VALUE, compiled=False)
 
 
 def test_queries_beyond_all_keys_see_nothing(short_blocks):

@@ -152,8 +152,16 @@ def test_one_large_row_does_not_make_an_int8_table_coarse(client, tmp_path):
     found = client["Searcher"](kt.export_litert(model, tmp_path, "int8", **SMALL)).search(
         SOURCES[0]
     )
-    total = model.score(SOURCES[:1], [found.tokens]).per_sentence[0]
-    assert found.score == pytest.approx(total / ((5 + len(found.tokens)) / 6) ** 0.6, abs=0.03)
+
+    def error():
+        total = model.score(SOURCES[:1], [found.tokens]).per_sentence[0]
+        return abs(found.score - total / ((5 + len(found.tokens)) / 6) ** 0.6)
+
+    own = error()
+    table = embed.embeddings.numpy()
+    one_step = np.abs(table).max() / 127
+    embed.embeddings.assign(np.round(table / one_step) * one_step)
+    assert own < 0.01 * abs(found.score) and own < error() / 10
 
 
 class StartsFromTheSource(keras.Layer):

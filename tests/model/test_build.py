@@ -51,7 +51,7 @@ def test_separate_vocabularies_get_separate_tables(tokenizer):
             "masks id 0, but the padding is id 1",
         ),
         (lambda t: graphs.model_of(graphs.around(), end_id=11), "end_id=11 is out of range"),
-        (lambda t: kt.Seq2Seq(x := keras.Input((3, 4), name="x"), x), r"Received: \['x'\]"),
+        (lambda t: kt.Seq2Seq(x := keras.Input((3, 4), name="x"), x), "Received: 'x' of shape"),
     ],
 )
 def test_errors_quote_the_values(tokenizer, mistake, words):

@@ -90,7 +90,7 @@ def test_what_opens_every_target_also_opens_those_of_a_model_that_reads_no_text(
     expected = opening.decode(
         model.generate(frames, prefix=[opening.target_start] * 2, max_length=3).tokens[:, 0]
     )
-    assert model.translate(frames, max_length=3) == expected
+    assert model.translate(frames, max_length=3) == support.whole(expected)
     frames[1, 2, 0] = np.nan
     with pytest.raises(kt.InputError, match="Row 1 .* not finite"):
         model.translate(frames, max_length=3)

@@ -82,7 +82,9 @@ def test_a_prompt_is_read_with_no_start_token_and_with_all_of_its_own(model):
     expected = [row[end : end + 3].tolist() for row, end in zip(ids, ends, strict=True)]
     assert model.translate(PROMPTS, **TYPED) == support.whole(oracle.decode_batch(expected))
     assert model.generate(prompts[:3], max_length=3).tokens[:, 0].tolist() == expected[:3]
-    assert "".join(model.stream(PROMPTS[0], **TYPED)) == oracle.decode(expected[0])
+    assert ["".join(model.stream(PROMPTS[0], **TYPED))] == support.whole(
+        [oracle.decode(expected[0])]
+    )
 
 
 def test_a_typed_special_token_is_text_unless_the_caller_says_otherwise(model):

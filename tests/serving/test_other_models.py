@@ -68,7 +68,7 @@ def test_prompts_are_served_also_without_a_cache(tmp_path, tokenizer):
     )
     ids = [[model.start_id, *tokenizer.encode(prompts)[0]]]
     tokens = exported("tokens", prompt=ids, length=[len(ids[0])])["tokens"]
-    assert tokenizer.decode(tokens) == exported.translate(prompts[:1])
+    assert support.whole(tokenizer.decode(tokens)) == exported.translate(prompts[:1])
 
 
 @pytest.mark.slow

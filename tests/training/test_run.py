@@ -25,7 +25,7 @@ def test_a_run_leaves_its_config_log_picture_and_few_checkpoints(finished):
     assert runs.checkpoint_steps(finished) == [24, 28, 30]
     assert (finished / "curves.png").exists()
     config, recipe = kt.read_config(finished / "config.json")
-    chosen = {"augment": False, "split_sentences": False}  # Left open, and settled by the corpus.
+    chosen = {"augment": False, "split_sentences": False, "hold_out_dev": True}  # Left open.
     assert (config.d_model, recipe) == (16, kt.Recipe(**runs.RECIPE, **chosen))
     expects_events = support.ON_TENSORFLOW and importlib.util.find_spec("tensorboard") is not None
     assert any(finished.glob("tensorboard/events.*")) == expects_events
