@@ -4,11 +4,11 @@ from collections.abc import Iterable
 from typing import Any
 
 import keras
-from keras.src.backend import get_stateless_scope  # No public call gives the open scope.
+from keras.src.backend.common import stateless_scope  # No public call gives the open scope.
 
 
 def open_scope() -> Any:
-    return get_stateless_scope()
+    return stateless_scope.get_stateless_scope()
 
 
 def nested_scope(values: Iterable[tuple[keras.Variable, Any]], kind: Any = None) -> Any:

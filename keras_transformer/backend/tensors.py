@@ -19,12 +19,20 @@ INDEX = "int64" if NAME == "tensorflow" else "int32"
 
 # Code outside `backend/` asks for the difference that it depends on, not for the backend's name.
 HAS_DYNAMIC_GRAPHS = NAME == "tensorflow"  # One trace serves any shape, and can cut up its batch.
-HAS_FUSED_ATTENTION = NAME != "tensorflow"  # There `dot_product_attention` is plain products.
 HAS_GRAPH_RANDOMNESS = NAME == "tensorflow"  # A traced function can draw `fresh_seeds`.
 HAS_TF_DATA = NAME == "tensorflow"  # Batches are fed by `tf.data`.
 HAS_TF_DISTRIBUTE = NAME == "tensorflow"  # `fit` runs our own steps, under a strategy or none.
 HAS_TF_SUMMARY = NAME == "tensorflow"  # TensorBoard's events can be written.
 DONATES_BUFFERS = NAME == "jax"  # A step uses up its variables' buffers, so none may be shared.
+
+
+def has_fused_attention(dtype: Any) -> bool:
+    """On TensorFlow, `dot_product_attention` is plain products. JAX's cannot be compiled for
+    float16 on a CPU.
+    """
+    if NAME == "jax" and keras.backend.standardize_dtype(dtype) == "float16":
+        return not keras.distribution.list_devices()[0].startswith("cpu")
+    return NAME != "tensorflow"
 
 
 def require_tensorflow(what: str, cure: str = "") -> None:

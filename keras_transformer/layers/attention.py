@@ -14,7 +14,7 @@ from keras_transformer.backend.dropout import dropout
 from keras_transformer.backend.tensors import Shape, Tensor
 from keras_transformer.errors import InputError, check_positive, check_rates
 from keras_transformer.layers import masks
-from keras_transformer.layers.axes import Layout, as_integers
+from keras_transformer.layers.axes import Layout, as_integers, for_every_row
 from keras_transformer.layers.base import BaseLayer, Dropout, Option, register, sequence_width
 from keras_transformer.layers.blockwise import attend_by_length
 from keras_transformer.layers.cache import SourceMemory, TargetMemory, check_cacheable
@@ -193,6 +193,7 @@ class MultiHeadAttention(BaseLayer):
         attention_bias: Tensor = None,
         training: bool | None = None,
     ) -> Tensor | tuple[Tensor, Tensor]:
+        query = for_every_row(query, value)
         layout = self._layout(query, value, key, use_causal_mask)
         heads = Heads(self, batch=ops.shape(query)[0])
         mask = layout.mask(attention_mask, [value_mask, key_mask], use_causal_mask)
@@ -275,6 +276,7 @@ class MultiHeadAttention(BaseLayer):
         return_attention_scores: bool = False,
         **kwargs: Any,
     ) -> Any:
+        query = for_every_row(query, value)
         layout = self._layout(query, value, key, use_causal_mask)
         layout.check(attention_mask, kwargs.get("attention_bias"), kwargs.get("value_mask"))
         shapes = self.compute_output_shape(query.shape), layout.scores_shape

@@ -10,6 +10,7 @@ import numbers
 from collections.abc import Sequence
 from typing import Any
 
+import keras
 from keras import ops
 
 from keras_transformer.backend.tensors import Shape, Tensor
@@ -66,6 +67,15 @@ class Axes:
         split = ops.reshape(outputs, (*self.lengths(order), *outputs.shape[2:]))
         back = [*map(order.index, range(len(order))), *range(len(order), len(split.shape))]
         return ops.transpose(split, back)
+
+
+def for_every_row(query: Tensor, value: Tensor) -> Tensor:
+    """One row of queries, such as learned ones, serves the whole batch."""
+    if query.shape[0] != 1 or value.shape[0] == 1:
+        return query
+    if isinstance(query, keras.KerasTensor) or isinstance(value, keras.KerasTensor):
+        return keras.KerasTensor((value.shape[0], *query.shape[1:]), query.dtype)
+    return ops.broadcast_to(query, (ops.shape(value)[0], *ops.shape(query)[1:]))
 
 
 class Layout:

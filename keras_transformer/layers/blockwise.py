@@ -50,7 +50,7 @@ def attend_by_length(
 ) -> Tensor:
     """The outputs of `formula` on the queries, keys and values in `heads`."""
     queries, keys, values = heads
-    _, num_heads, length, _ = ops.shape(queries)
+    batch, num_heads, length, _ = ops.shape(queries)
     differentiated = may_be_differentiated(training)
 
     def whole(count: Any = None) -> Tensor:
@@ -62,7 +62,6 @@ def attend_by_length(
 
     def in_blocks(count: Any = length) -> Tensor:
         """For all queries, or with a `count` of 0 for none."""
-        batch = _common_batch(queries, keys)
         operands = [ops.broadcast_to(x, (batch, *ops.shape(x)[1:])) for x in heads]
         operands += [] if bias is None else [bias]
         blocks, size, dim = -(-count // BLOCK), _even_size(length), values.shape[-1]
@@ -75,19 +74,13 @@ def attend_by_length(
 
     if isinstance(length, int):
         return in_blocks() if length > LONG else whole()
+    if not ops.is_tensor(length):  # JAX's symbol for any length, which cannot be compared.
+        return whole()
     if not differentiated:
         return ops.cond(length > LONG, in_blocks, whole)
     # XLA cannot compile the gradient of that choice. So both ways run, one of them on no queries.
     long = ops.where(length > LONG, length, 0)
     return ops.concatenate([whole(length - long), in_blocks(long)], axis=2)
-
-
-def _common_batch(queries: Tensor, keys: Tensor) -> Any:
-    """Either may be one row that serves the whole batch, as learned queries do."""
-    ours, theirs = ops.shape(queries)[0], ops.shape(keys)[0]
-    if isinstance(ours, int) and ours == 1:
-        return theirs
-    return ours if isinstance(ours, int) else ops.where(ops.equal(ours, 1), theirs, ours)
 
 
 def _even_size(length: Any) -> Any:

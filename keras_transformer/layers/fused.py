@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from keras import ops
 
-from keras_transformer.backend.tensors import HAS_FUSED_ATTENTION, Tensor
+from keras_transformer.backend.tensors import Tensor, has_fused_attention
 from keras_transformer.layers.masks import Mask, all_of, zero_if_blind
 from keras_transformer.layers.positions import positions_of
 
@@ -14,7 +14,7 @@ _LEAST_HALF = -3e4  # The kernels take a bias in the compute dtype.
 def can_fuse(heads: Sequence[Tensor], mask: Mask, dropout: float) -> bool:
     """A kernel would not skip what lies outside a window, as blocks do."""
     same_width = heads[1].shape[-1] == heads[2].shape[-1]
-    return HAS_FUSED_ATTENTION and same_width and not (dropout or mask.window)
+    return has_fused_attention(heads[0].dtype) and same_width and not (dropout or mask.window)
 
 
 def attend_fused(heads: Sequence[Tensor], mask: Mask, bias: Tensor) -> Tensor:

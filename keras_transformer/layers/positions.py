@@ -97,7 +97,7 @@ class PositionEncoding(BaseLayer):
         # Unlike a look-up, a slice past the end fails under XLA and on a GPU too. Its name is all
         # that such an error can say.
         with keras.name_scope(f"input_must_not_be_longer_than_max_length_{self.max_length}"):
-            rows = ops.slice(self.table, (0, 0), (ops.shape(inputs)[1], self._width))
+            rows = ops.slice(self.table.value, (0, 0), (ops.shape(inputs)[1], self._width))
         return inputs + ops.cast(rows, inputs.dtype)
 
     def start_decoding(self, decoding: Decoding, inputs: Tensor) -> tuple[LayerStep, Any]:

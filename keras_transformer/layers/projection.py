@@ -97,7 +97,7 @@ class Projection(Part, keras.layers.Dense):
     # Quantization.
 
     def quantize(self, mode: Any = None, type_check: bool = True, config: Any = None) -> None:
-        check_choice("mode", mode, _QUANTIZATIONS)
+        check_choice("mode", mode or getattr(config, "mode", config), _QUANTIZATIONS)
         self.refuse_quantizing_an_adapter()
         super().quantize(mode, type_check=False, config=config)
 

@@ -66,13 +66,12 @@ def test_a_bias_gets_its_gradient(shape, short_blocks):
     assert_as_the_whole_matrix(built(sliding_window=4), call, QUERY, VALUE, floats(*shape))
 
 
-def test_one_row_of_keys_may_serve_the_whole_batch(short_blocks):
-    assert_as_the_whole_matrix(built(), {}, QUERY, VALUE[:1])
-
-
-@pytest.mark.tensorflow
-def test_one_row_of_queries_may_serve_a_batch_of_any_size(short_blocks):
-    assert_as_the_whole_matrix(built(), {}, QUERY[:1], VALUE, compiled=False)
+@pytest.mark.parametrize("query, value", [(QUERY[:1], VALUE), (QUERY, VALUE[:1])])
+def test_one_row_may_serve_the_whole_batch(query, value, short_blocks):
+    layer, tiled = built(), [np.broadcast_to(x, (2, *x.shape[1:])).copy() for x in (query, value)]
+    assert_close(layer(query, value), reference.attention(layer, *tiled)[0])
+    assert_as_the_whole_matrix(layer, {}, query, value)
+    assert layer(keras.Input((3, 8), 1), keras.Input((None, 8))).shape == (None, 3, 8)
 
 
 def test_queries_beyond_all_keys_see_nothing(short_blocks):
