@@ -1,6 +1,7 @@
 """Turns each fast path off in turn, and shows how much longer the work that it is for then takes.
 
     python benchmarks/fast_paths.py [WORKLOAD ...]
+    TF_NUM_INTRAOP_THREADS=2 python benchmarks/fast_paths.py sentence
     KERAS_BACKEND=jax python benchmarks/fast_paths.py
 
 A path that gains less than a tenth should be deleted. The models have random weights, so no corpus
@@ -91,6 +92,7 @@ def on_tensorflow() -> dict[str, Workload]:
             {
                 "`affine`": without_twins("affine"),
                 "`small_matmul`": without_twins("small_matmul"),
+                "`softmax`": without_twins("softmax"),
                 "`take` and `pick`": without_twins("take", "pick"),
                 "Packed captures": {"backend.tf.loops.with_packed_captures": lambda step: step},
             },

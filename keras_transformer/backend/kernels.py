@@ -55,6 +55,12 @@ def long_matmul(left: Tensor, right: Tensor, transposed: bool) -> Tensor:
 
 
 @has_twin
+def softmax(scores: Tensor) -> Tensor:
+    """Over the last axis. Over a single key, Keras's own would warn of a likely mistake."""
+    return ops.exp(scores - scores) if scores.shape[-1] == 1 else ops.softmax(scores)
+
+
+@has_twin
 def take(tensor: Tensor, rows: Tensor) -> Tensor:
     """`tensor[rows]`, for rows that are not negative."""
     return ops.take(tensor, rows, axis=0)
@@ -92,11 +98,6 @@ def layer_norm(inputs: Tensor, gamma: Tensor, beta: Tensor, epsilon: float) -> T
     if beta is not None:
         outputs = ops.add(outputs, ops.cast(beta, x.dtype))
     return ops.cast(outputs, inputs.dtype)
-
-
-def softmax(scores: Tensor) -> Tensor:
-    """Over the last axis. Over a single key, Keras's own would warn of a likely mistake."""
-    return ops.exp(scores - scores) if scores.shape[-1] == 1 else ops.softmax(scores)
 
 
 def log_sum_exp(logits: Tensor, highest: Tensor) -> Tensor:

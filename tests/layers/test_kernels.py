@@ -41,7 +41,7 @@ def form(request, monkeypatch):
 @on_tensorflow
 def test_search_takes_the_twins(taken):
     support.small_model().generate(padded_ids([3, 2]), max_length=3)
-    assert taken >= {"affine", "small_matmul", "take", "pick"}
+    assert taken >= {"affine", "small_matmul", "softmax", "take", "pick"}
 
 
 @on_tensorflow

@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from keras_transformer.backend.tf.recompute import is_recording
 
+_WIDEST_BEAM = 16  # Of those in common use.
 _WORTH_ONEDNN = 2**18  # Entries of a kernel.
 _WORTH_TRANSPOSING = 2**21  # Entries of a table; a larger one is read as it lies.
 
@@ -48,6 +49,13 @@ def _plain_product(left: tf.Tensor, right: tf.Tensor, transposed: bool = False) 
     # The one product that oneDNN leaves alone: it compiles code for each new shape, and wakes
     # other threads for the smallest work.
     return tf.raw_ops.BatchMatMulV3(x=left, y=right, Tout=left.dtype, adj_y=transposed)
+
+
+def softmax(scores: tf.Tensor) -> tf.Tensor:
+    """For a step's few queries, a detour keeps it from oneDNN: see `_plain_product`."""
+    queries = scores.shape[-2]
+    is_a_step = queries is not None and queries <= _WIDEST_BEAM and not is_recording()
+    return tf.exp(tf.nn.log_softmax(scores)) if is_a_step else tf.nn.softmax(scores)
 
 
 def take(tensor: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
