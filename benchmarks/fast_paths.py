@@ -67,12 +67,16 @@ def training(algorithm: str, lengths: tuple[int, ...] = (16,), layers: int = 4) 
 
 def long_training(length: int) -> Work:
     """A step of one encoder block on one sequence."""
-    recompute = importlib.import_module("keras_transformer.backend.tf.recompute")
-    importlib.reload(recompute)  # It keeps its traces, with the kernels that they took.
     inputs = np.random.default_rng(0).normal(size=(1, length, 128)).astype("float32")
     model = keras.Sequential([kt.EncoderBlock(4, 512, 0.0)])
     model.compile("adam", "mse")
-    return lambda: model.train_on_batch(inputs, inputs)
+
+    def step() -> Any:
+        if not model.built:  # That module keeps its traces, with the kernels that they took.
+            importlib.reload(importlib.import_module("keras_transformer.backend.tf.recompute"))
+        return model.train_on_batch(inputs, inputs)
+
+    return step
 
 
 def first_steps(*arguments: Any) -> Work:
@@ -109,7 +113,7 @@ def on_tensorflow() -> dict[str, Workload]:
             },
         ),
         "long-step": Workload(
-            functools.partial(long_training, 2048), {"`long_matmul`": without_twins("long_matmul")}
+            functools.partial(long_training, 4096), {"`long_matmul`": without_twins("long_matmul")}
         ),
         "step": Workload(functools.partial(training, "adam"), {"The tied step": plain_step}),
         "plain-step": Workload(

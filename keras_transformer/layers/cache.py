@@ -19,7 +19,11 @@ _TIME = 2  # In `[rows, groups, time, dim]`.
 
 
 class TargetMemory:
-    """Each step adds its keys and values to the cache, and attends to what is there."""
+    """Each step adds its keys and values to the cache, and attends to what is there.
+
+    Search reorders that cache at each step. Leaving it in place, with back-pointers as a mask,
+    makes attention 2 to 7 times as slow. Reordering and growing it in one copy is slower too.
+    """
 
     def __init__(self, decoding: Decoding, heads: Heads, window: int | None) -> None:
         self._heads, self._window = heads, window

@@ -53,6 +53,7 @@ class Heads:
     def split(
         self, query: Tensor, key: Tensor, value: Tensor, positions: Tensor, key_positions: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
+        # Three products: joining them into one saves only 2% of a training step.
         return self.queries(query, positions), self.keys(key, key_positions), self.values(value)
 
     def queries(self, query: Tensor, positions: Tensor) -> Tensor:
