@@ -18,7 +18,7 @@ waves = (waves + rng.normal(0, 0.05, waves.shape)).astype("float32")  # [series,
 unseen, seen = waves[:200], waves[200:]
 
 
-def embed(values):
+def embed(values: keras.KerasTensor) -> keras.KerasTensor:
     return kt.PositionEncoding()(keras.layers.Dense(WIDTH)(values))
 
 
@@ -28,7 +28,7 @@ hidden = kt.DecoderBlock(4, 2 * WIDTH, dropout=0.0)(embed(target), memory)
 model = keras.Model({"source": source, "target": target}, keras.layers.Dense(1)(hidden))
 
 
-def inputs(series, known):
+def inputs(series: np.ndarray, known: int) -> dict[str, np.ndarray]:
     """The encoder reads four values at each position. The target opens with the last of them."""
     past = series[:, :PAST].reshape(len(series), -1, 4)
     return {"source": past, "target": series[:, PAST - 1 : PAST - 1 + known]}

@@ -56,16 +56,16 @@ def attention_maps(
         source=source_side.pieces,
         target=target_side.pieces,
         decoder_input=_pieces(model.tokenizer, decoder_input),
-        translation=model.tokenizer and _translation(model, written, text, target),
+        translation=model.tokenizer and _translation(model.tokenizer, written, text, target),
         _source_words=source_side.words,
         _target_words=target_side.words,
         **record_weights(replay.graph, replay.source.fitted(given), target_ids),
     )
 
 
-def _translation(model: Seq2Seq, written: list[int], *given: Any) -> str:
+def _translation(tokenizer: Any, written: list[int], *given: Any) -> str:
     """As in `translate`, bytes that spell no character are dropped."""
-    text = model.tokenizer.decode([written])[0]
+    text = tokenizer.decode([written])[0]
     was_given = any(isinstance(part, str) and "\ufffd" in part for part in given)
     return text if was_given else text.replace("\ufffd", "")
 
