@@ -39,7 +39,11 @@ def test_a_config_file_changes_its_preset(tmp_path):
         ("steps: 5", "not valid TOML.*line 1"),
         pytest.param('{"a":' * 50_000, "nested too deeply", id="deep JSON"),
         pytest.param("a = " + "[" * 50_000, "nested too deeply", id="deep TOML"),
-        pytest.param("[recipe.seed" + ".a" * 1500 + "]", "must be int|too deeply", id="deep table"),
+        pytest.param(
+            "[recipe.seed" + ".a" * 1500 + "]",
+            "`seed`.*must be int|nested too deeply",
+            id="deep table",
+        ),
     ],
 )
 def test_mistakes_in_a_config_file_are_named(tmp_path, text, words):
