@@ -3,7 +3,6 @@
 import itertools
 import math
 import os
-from typing import Any
 
 import numpy as np
 
@@ -41,7 +40,7 @@ class PackedStore:
     def _write(self, passages: list[str]) -> None:
         tokenizer, data = self._tokenizer, "".join(passages).encode()
         # Unlike a prompt, this text is the trainer's own, and may spell out a chat's turns.
-        how: Any = {} if tokenizer.special_tokens is None else {"special_tokens": True}
+        how = tokenizer.encode_options(special_tokens=True)
         encoded = zip(passages, tokenizer.encode(passages, **how), strict=True)
         rows = ([tokenizer.end_id] if passage == END else row for passage, row in encoded)
         ids = np.fromiter(itertools.chain.from_iterable(rows), ID)

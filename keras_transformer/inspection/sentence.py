@@ -93,9 +93,7 @@ def _batch_of_one(row: Any) -> Any:
 def _prompt(model: Seq2Seq, row: Any) -> list[int]:
     """As `generate` reads it: without padding, and after one start token if it needs any."""
     ids = _unpadded_ids(model, "text", row)
-    is_open = ids[:1] == [model.start_id] or (
-        ids and not getattr(model.tokenizer, "adds_start", True)
-    )
+    is_open = ids[:1] == [model.start_id] or (ids and not model.replay.adds_start)
     return ids if is_open else [model.start_id, *ids]
 
 

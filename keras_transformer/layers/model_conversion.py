@@ -14,6 +14,7 @@ from keras_transformer.backend.tensors import is_float, nested_layers
 from keras_transformer.errors import InputError, cause
 from keras_transformer.layers.conversion import convert_layer, converted_arguments, counterparts
 from keras_transformer.layers.masks import mask_of
+from keras_transformer.layers.padding_probe import is_half
 
 _TRIAL_LENGTH = 16  # Of any axis whose size the model leaves open.
 
@@ -178,10 +179,8 @@ def _agree(model: Any, inputs: Any, converted: keras.Model, own_inputs: Any) -> 
             f"The model fails on the trial's input ({cause(error)}). Pass a batch as `inputs`."
         ) from error
     found = tree.flatten(converted(own_inputs, training=False))
-    halves = {"float16", "bfloat16"} & {x.compute_dtype for x in nested_layers(converted)}
-    return all(
-        _close(*pair, 5e-2 if halves else 1e-3) for pair in zip(expected, found, strict=True)
-    )
+    tolerance = 5e-2 if is_half(converted) else 1e-3
+    return all(_close(*pair, tolerance) for pair in zip(expected, found, strict=True))
 
 
 def _close(expected: Any, found: Any, tolerance: float) -> bool:

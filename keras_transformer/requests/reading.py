@@ -66,7 +66,7 @@ class TextReader:
     ) -> Ids:
         """The `kept` ids of texts whose status, until they were cleaned, was `before`."""
         ledger, strings = self.ledger, self.strings
-        how = {} if tokenizer.special_tokens is None else {"special_tokens": special_tokens}
+        how = tokenizer.encode_options(special_tokens)
         ids = Ids(*strings.encode(tokenizer, clean, kept, **how))
         sound = ledger.status == before  # Bad bytes are the likelier cause of an unknown word.
         if tokenizer.unknown_id is not None:

@@ -40,6 +40,7 @@ class Stream:
         else:
             self._job, _, self._ledger = pipeline.prepare(request, options)
             self.status = Status(self._ledger.status[0])
+            self._holds_bad_bytes = np.any(pipeline.holds_bad_bytes(request))
 
     def __iter__(self) -> Iterator[str]:
         shown = ""
@@ -73,7 +74,7 @@ class Stream:
         if tokens.size < len(tokenizer.target_start):  # Only a whole opening is hidden.
             return ""
         text = written(tokens, tokenizer, self._pipeline.strings, stops)[0, 0].decode()
-        if not np.any(self._pipeline.holds_bad_bytes(self._request)):
+        if not self._holds_bad_bytes:
             text = text.replace("\ufffd", "")
         return _before_any_stop(text.rstrip("\ufffd"), stops)  # U+FFFD may be half a character.
 

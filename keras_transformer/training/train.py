@@ -12,16 +12,11 @@ from keras_transformer.data.corpus.pairs import column_names, descriptions, foll
 from keras_transformer.data.corpus.plain_text import PlainText
 from keras_transformer.errors import InputError, TrainingError
 from keras_transformer.fitting.cluster import Cluster
-from keras_transformer.model.presets import (
-    TransformerConfig,
-)
+from keras_transformer.model.presets import TransformerConfig
 from keras_transformer.model.saving import load_model
 from keras_transformer.model.seq2seq import Seq2Seq
 from keras_transformer.paths import MODEL_FILE, local_path
-from keras_transformer.training import (
-    language_model,
-    preparation,
-)
+from keras_transformer.training import language_model, preparation
 from keras_transformer.training.recipe import Recipe
 from keras_transformer.training.run import Run, TextRun
 from keras_transformer.training.supervisor import Stopped

@@ -10,10 +10,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import regex
 
+from keras_transformer.data.corpus.reader import Pair
 from keras_transformer.requests.strings import compiled
 from keras_transformer.translation import spans
 from keras_transformer.translation.alignment import Lexicon
-from keras_transformer.translation.evidence import Pair, scripts_of
+from keras_transformer.translation.evidence import scripts_of
 from keras_transformer.translation.typos import invented, with_a_typo
 
 _LONGEST = 1000  # Characters on a side. A longer pair is left as it is.

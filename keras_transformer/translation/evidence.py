@@ -14,13 +14,12 @@ from typing import NamedTuple
 import numpy as np
 import regex
 
+from keras_transformer.data.corpus.reader import Pair
 from keras_transformer.requests.strings import MARK, Strings, as_strings, compiled
 from keras_transformer.translation import sentences
 from keras_transformer.translation.case import CASES, Case
 from keras_transformer.translation.number_formats import formats_of
 from keras_transformer.translation.spans import KINDS, RESERVED, SCRIPTS, TIE, WORD, Spans
-
-Pair = tuple[str, str]
 
 _SAMPLE = 2000
 _LONGEST = 2000  # Characters of a side that are looked at.

@@ -9,12 +9,12 @@ import threading
 from collections.abc import Iterable, Iterator
 
 from keras_transformer.data.batching import Batch, Batches
+from keras_transformer.data.corpus.reader import Pair
 from keras_transformer.data.token_store import TokenStore, nameless_file
 from keras_transformer.errors import InputError
 from keras_transformer.tokenizers.base import BaseTokenizer
 from keras_transformer.translation import spans
 from keras_transformer.translation.augmentation import Augmenter
-from keras_transformer.translation.evidence import Pair
 
 _CHUNK = 10_000
 _SAMPLE = 200_000

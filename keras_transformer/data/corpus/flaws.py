@@ -8,9 +8,8 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
+from keras_transformer.data.corpus.reader import Pair
 from keras_transformer.data.skipped import Skipped
-
-Pair = tuple[str, str]
 
 _ABSURD = 3  # Times the corpus's usual ratio of lengths, either way.
 _SLACK = 8  # Characters added to both sides, since "No." may well become "Ni hablar."
