@@ -72,6 +72,13 @@ def compress(request):
     return pytest.importorskip(request.param).compress
 
 
+def test_a_later_stream_that_cannot_be_read_is_not_dropped_in_silence(compress):
+    first, second = compress(b"one\n"), compress(b"two\n")
+    assert read(first + second) == ["one", "two"]
+    with pytest.raises(InputError, match="damaged"):
+        read(first + b"X" + second[1:])
+
+
 def test_what_inflates_to_many_chunks_is_read_whole(compress):
     assert read(compress(TEXT.encode() * 50_000)) == LINES * 50_000
 

@@ -99,6 +99,8 @@ def unpacked(stream: Any, name: str) -> Iterator[io.BufferedReader]:
         if head.startswith(signatures):
             library = import_extra(module, "zstd", f"{name} is compressed, and")
             with blaming(name, "a compressed file"), library.open(buffered) as plain:
+                # lzma and bz2 would end in silence at a later stream that they cannot read.
+                plain._buffer.raw._trailing_error = ()
                 yield io.BufferedReader(plain, HEAD_SIZE)
             return
     # At its end, a terminal would wait for another Ctrl-D with each read.
