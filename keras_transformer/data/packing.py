@@ -10,7 +10,7 @@ from keras_transformer.data.batching import Batch, Batches
 from keras_transformer.data.corpus.plain_text import END, PlainText
 from keras_transformer.data.token_store import ID, nameless_file
 from keras_transformer.errors import InputError, check_positive
-from keras_transformer.tokenizers.base import BaseTokenizer
+from keras_transformer.tokenizers.base import BaseTokenizer, encode_options
 
 _PASSAGES_AT_ONCE = 1000
 
@@ -40,7 +40,7 @@ class PackedStore:
     def _write(self, passages: list[str]) -> None:
         tokenizer, data = self._tokenizer, "".join(passages).encode()
         # Unlike a prompt, this text is the trainer's own, and may spell out a chat's turns.
-        how = tokenizer.encode_options(special_tokens=True)
+        how = encode_options(tokenizer, special_tokens=True)
         encoded = zip(passages, tokenizer.encode(passages, **how), strict=True)
         rows = ([tokenizer.end_id] if passage == END else row for passage, row in encoded)
         ids = np.fromiter(itertools.chain.from_iterable(rows), ID)

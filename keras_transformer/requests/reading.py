@@ -12,6 +12,7 @@ from keras_transformer.requests.limits import Limits
 from keras_transformer.requests.rows import Ids, Ledger
 from keras_transformer.requests.strings import MARK, Strings
 from keras_transformer.status import Status
+from keras_transformer.tokenizers.base import encode_options
 
 _SPARE_TOKENS = 4  # Counted for a row beyond its own, since one word's translation can be long.
 
@@ -66,7 +67,7 @@ class TextReader:
     ) -> Ids:
         """The `kept` ids of texts whose status, until they were cleaned, was `before`."""
         ledger, strings = self.ledger, self.strings
-        how = tokenizer.encode_options(special_tokens)
+        how = encode_options(tokenizer, special_tokens)
         ids = Ids(*strings.encode(tokenizer, clean, kept, **how))
         sound = ledger.status == before  # Bad bytes are the likelier cause of an unknown word.
         if tokenizer.unknown_id is not None:

@@ -63,10 +63,6 @@ class BaseTokenizer(keras.Layer):
         """The bytes that `encode` leaves out of a text, since the vocabulary lacks them."""
         return b""
 
-    def encode_options(self, special_tokens: bool | str | None) -> dict[str, Any]:
-        """For `encode`, which takes none in a tokenizer that offers no such choice."""
-        return {} if self.special_tokens is None else {"special_tokens": special_tokens}
-
     def __call__(self, texts: Any) -> Any:
         """The ids that `encode` gives, as one int32 array that is padded with `pad_id`.
 
@@ -138,6 +134,11 @@ class BaseTokenizer(keras.Layer):
         return {name: getattr(self, name) for name in names}
 
 
+def encode_options(tokenizer: BaseTokenizer, special_tokens: bool | str | None) -> dict[str, Any]:
+    """For `encode`, which takes none in a tokenizer that offers no such choice."""
+    return {} if tokenizer.special_tokens is None else {"special_tokens": special_tokens}
+
+
 class GraphTokenizer(BaseTokenizer):
     """One whose `encode` runs the export's own graph, so that the two cannot come to differ."""
 
@@ -147,7 +148,7 @@ class GraphTokenizer(BaseTokenizer):
         """Each text's ids. `special_tokens` replaces the tokenizer's own setting, if it has one."""
         from keras_transformer.tokenizers.tf import calling
 
-        return calling.encode_list(self, text_list(texts), **self.encode_options(special_tokens))
+        return calling.encode_list(self, text_list(texts), **encode_options(self, special_tokens))
 
 
 class Vocabulary:
