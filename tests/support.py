@@ -12,7 +12,7 @@ import numpy as np
 import keras_transformer as kt
 
 ROOT = Path(__file__).parents[1]
-SHIPPED = ROOT / "saved_models" / "en_es" / "2"
+SHIPPED = ROOT / "saved_models" / "en_es" / "3"
 ON_TENSORFLOW = keras.backend.backend() == "tensorflow"
 VOCAB, WIDTH = 11, 16
 PAD, START, END = 0, 2, 3

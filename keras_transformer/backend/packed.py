@@ -1,4 +1,4 @@
-"""The seam through which an export gives a layer its matrix in a smaller form, such as int8.
+"""The seam through which an export gives a layer its matrix in another form, such as int8.
 
 It puts a stand-in in the weight's place, in Keras's own stateless scope.
 """
@@ -12,11 +12,13 @@ from keras import ops
 from keras_transformer.backend.scopes import nested_scope, open_scope
 from keras_transformer.backend.tensors import Tensor
 
+StandIns = dict[int, Any]  # By the `id` of a weight or a layer.
+
+_OFFER, _TAKEN = object(), object()  # A scope holds a value for any object, by its `id`.
+
 
 class Packed(Protocol):
     """A matrix with a column for each output of a kernel, or for each token of a table."""
-
-    variables: list[keras.Variable]
 
     def product(self, bias: Tensor = None) -> Callable[[Tensor], Tensor]:
         """The function from `[rows, width]` to their product with the matrix, plus `bias`."""
@@ -27,8 +29,22 @@ class Packed(Protocol):
 
 def packed(weight: keras.Variable) -> Packed | None:
     """What a layer is to use in place of this kernel or table, if anything."""
-    scope = open_scope()
-    return scope and getattr(scope.get_current_value(weight), "packed", None)
+    return stand_in(weight) or getattr(_in_scope(weight), "packed", None)
+
+
+def offering(stand_ins: Callable[[], StandIns]) -> Any:
+    """A scope in which `weights_read_once` takes those, and reads only the other weights."""
+    return nested_scope([(_OFFER, stand_ins)])
+
+
+def stand_in(part: keras.Variable | keras.Layer) -> Any:
+    """Of those that were offered and taken, if there is one."""
+    return (_in_scope(_TAKEN) or {}).get(id(part))
+
+
+def also_taking(stand_ins: StandIns) -> Any:
+    """A scope with these stand-ins too."""
+    return nested_scope([(_TAKEN, (_in_scope(_TAKEN) or {}) | stand_ins)])
 
 
 def weights_read_once(model: keras.Model) -> Callable[[], Any]:
@@ -36,7 +52,13 @@ def weights_read_once(model: keras.Model) -> Callable[[], Any]:
 
     Parts of a graph that each touched the variables would have to wait for each other.
     """
-    matrices = ((weight, packed(weight)) for weight in model.weights)
-    in_use = [x for weight, matrix in matrices for x in (matrix.variables if matrix else [weight])]
+    taken: StandIns = (_in_scope(_OFFER) or dict)()
+    others = (weight for weight in model.weights if id(weight) not in taken)
+    in_use = [x for weight in others for x in getattr(packed(weight), "variables", [weight])]
     values = [(weight, ops.copy(weight)) for weight in in_use]
-    return lambda: nested_scope(values)
+    return lambda: nested_scope([*values, (_TAKEN, taken)])
+
+
+def _in_scope(key: Any) -> Any:
+    scope = open_scope()
+    return scope and scope.get_current_value(key)

@@ -128,8 +128,8 @@ def _glossary(arguments: argparse.Namespace) -> Sequence[tuple[str, str]]:
     return terms
 
 
-def add_corpus(parser: argparse.ArgumentParser, dev: bool = False) -> None:
-    """With `dev`, the flags of training: a dev set, and weights."""
+def add_corpus(parser: argparse.ArgumentParser, dev: bool = False, short: bool = True) -> None:
+    """With `dev`, the flags of training: a dev set, and weights. `short` takes up `--format`."""
     several = "each may repeat" if dev else "several --target are several references"
     group = parser.add_argument_group(f"text: two aligned files, or a file of pairs; {several}")
     for prefix in ("", "dev_") if dev else ("",):
@@ -149,7 +149,7 @@ def add_corpus(parser: argparse.ArgumentParser, dev: bool = False) -> None:
     group.add_argument("--columns", nargs=2, metavar=("A", "B"), help=_COLUMNS)
     group.add_argument("--header", action=switch, help="whether the table has a header")
     group.add_argument("--quoting", action=switch, help="whether quotes enclose its cells")
-    group.add_argument("--format", dest="file_format", choices=list(READERS))
+    group.add_argument("--file-format", *["--format"] * short, choices=list(READERS))
     add_encoding(group)
 
 

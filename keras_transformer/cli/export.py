@@ -2,13 +2,16 @@
 
 import argparse
 import json
+import sys
 from pathlib import Path
 from typing import Any
 
 from keras_transformer.cli.arguments import (
+    add_corpus,
     add_model,
     add_options,
     add_speech,
+    corpus,
     decoding_options,
     flag,
     given,
@@ -16,6 +19,7 @@ from keras_transformer.cli.arguments import (
 from keras_transformer.cli.classifiers import FLAGS, add_classifier, open_any_model
 from keras_transformer.cli.startup import library
 from keras_transformer.cli.translators import open_model
+from keras_transformer.data.corpus.pairs import descriptions
 from keras_transformer.errors import InputError, as_given
 from keras_transformer.paths import local_path
 from keras_transformer.serving.files import SIGNATURES
@@ -63,11 +67,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="X",
         help="a row may ask for X times the work of ordinary text of its size (default: 30)",
     )
+    saved.add_argument(
+        "--shortlist",
+        action="store_true",
+        default=None,
+        help="score only likely tokens, as learned from the training text given below",
+    )
+    add_corpus(parser, short=False)
     add_classifier(parser)
     add_speech(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
+    if arguments.files and not arguments.shortlist:
+        raise InputError(
+            "Text is only needed for --shortlist. Give that too, or leave the text out."
+        )
     write = _saved_model if arguments.format == "savedmodel" else _for_another_engine
     print(f"Exported to {as_given(write(arguments))}")
 
@@ -75,14 +90,17 @@ def run(arguments: argparse.Namespace) -> None:
 def _saved_model(arguments: argparse.Namespace) -> Path | str:
     about = None if arguments.about is None else _read_about(arguments.about)
     sampling = {k.removeprefix("sample_"): v for k, v in given(arguments, _SAMPLING).items()}
+    if (pairs := arguments.shortlist and corpus(arguments)) is not None:
+        print(*descriptions(pairs), sep="\n", file=sys.stderr)
     model, options = open_any_model(arguments)
+    options |= {} if pairs is None else {"shortlist": pairs}
     options |= decoding_options(arguments) | given(arguments, [*_PASSED_ON, "quantization"])
     return library().export(model, arguments.out, sampling=sampling, about=about, **options)
 
 
 def _for_another_engine(arguments: argparse.Namespace) -> Path | str:
     options = decoding_options(arguments)
-    for name in given(arguments, [*_SAMPLING, *_PASSED_ON, *FLAGS, "about", "n_best"]):
+    for name in given(arguments, [*_SAMPLING, *_PASSED_ON, *FLAGS, "about", "n_best", "shortlist"]):
         raise InputError(f"{flag(name)} is for a SavedModel, not for --format {arguments.format}.")
     for name in options if arguments.format == "ctranslate2" else ():
         raise InputError(f"{flag(name)} is for a SavedModel. CTranslate2 takes options as it runs.")

@@ -8,7 +8,7 @@ from typing import Any
 
 import keras
 
-_SETTINGS = ("signatures", "sampling", "n_best", "xla", "work_budget")
+_SETTINGS = ("signatures", "sampling", "n_best", "xla", "work_budget", "shortlist")
 
 # `about` has no fixed form, so its entries are told apart by their words.
 _CREDIT = re.compile(

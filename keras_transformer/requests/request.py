@@ -121,14 +121,25 @@ class Pipeline:
         self, request: Request, options: RequestOptions, as_text: bool
     ) -> tuple[Answer, Job, Outcome, Ledger]:
         """The answer, with the search behind it."""
+        search, finish, job, ledger = self.begun(request, options, as_text)
+        outcome = search()
+        return finish(outcome), job, outcome, ledger
+
+    def begun(
+        self, request: Request, options: RequestOptions, as_text: bool
+    ) -> tuple[Callable[[], Outcome], Callable[[Outcome], Answer], Job, Ledger]:
+        """Does what comes before the search. Gives that search, and what comes after it."""
         seen, ways_back = self.rewritten(request, options)
         job, own_lengths, ledger = self.prepare(seen, options)
-        outcome = self.engine.search(job, self.intake.search_options(options), own_lengths)
-        answer = self.conclude(job, outcome, ledger, options, as_text)
-        for way_back in reversed(ways_back):
-            answer = way_back(answer)
-        answer = self.mended(answer, request) if as_text else answer
-        return self.judged(answer, options), job, outcome, ledger
+
+        def finish(outcome: Outcome) -> Answer:
+            answer = self.conclude(job, outcome, ledger, options, as_text)
+            for way_back in reversed(ways_back):
+                answer = way_back(answer)
+            return self.judged(self.mended(answer, request) if as_text else answer, options)
+
+        settings = job, self.intake.search_options(options), own_lengths
+        return functools.partial(self.engine.search, *settings), finish, job, ledger
 
     def judged(self, answer: Answer, options: RequestOptions) -> Answer:
         """Comes last, since any other status stands before `DOUBTFUL`."""

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from keras import tree
 
+from keras_transformer.backend import kernels
 from keras_transformer.backend.tensors import Tensor, library_of
 from keras_transformer.status import Status
 
@@ -71,6 +72,11 @@ class Ids(NamedTuple):
         return ids
 
 
+def rows_at(values: Tensor, places: Tensor) -> Tensor:
+    """`ops.take` would spend five more ops on places that might be negative."""
+    return np.take(values, places, 0) if library_of(places) is np else kernels.take(values, places)
+
+
 def _columns(values: Tensor) -> Tensor:
     xp = library_of(values)
     return xp.arange(xp.shape(values)[1], dtype="int32")[None]
@@ -122,7 +128,7 @@ class Ledger:
     def chosen(self, nest: Any) -> Any:
         """Of each tensor, the rows to run."""
         places = self.xp.nonzero(self.wanted)[0]
-        return tree.map_structure(lambda tensor: self.xp.take(tensor, places, axis=0), nest)
+        return tree.map_structure(lambda tensor: rows_at(tensor, places), nest)
 
     def spread(self, values: Tensor, blank: Any = 0, then: Any = lambda values: values) -> Tensor:
         """From a value for each chosen row to one for each row. The others get `blank`.
@@ -132,7 +138,7 @@ class Ledger:
         xp, wanted = self.xp, self.xp.array(self.wanted, "int32")
         widths = [[1, 0]] + [[0, 0]] * (len(values.shape) - 1)
         values = then(xp.pad(values, widths, constant_values=blank))
-        return xp.take(values, self._whole(xp.cumsum(wanted, axis=0) * wanted, 0), axis=0)
+        return rows_at(values, self._whole(xp.cumsum(wanted, axis=0) * wanted, 0))
 
     def final_status(self, failed: Tensor, stopped_early: Tensor = False) -> Tensor:
         """For every row, given what happened to the chosen ones."""

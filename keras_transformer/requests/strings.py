@@ -16,6 +16,7 @@ from keras import ops
 
 from keras_transformer.backend.tensors import Tensor, library_of
 from keras_transformer.errors import text_rows
+from keras_transformer.requests.rows import rows_at
 from keras_transformer.tokenizers.base import BaseTokenizer
 
 MARK = "\0"  # No text holds one once it has been read, so it can show where to cut.
@@ -65,7 +66,7 @@ class Cut(NamedTuple):
 
     def for_each(self, of_rows: Tensor) -> Tensor:
         """From a value for each row to one for each piece."""
-        return library_of(self.owners).take(of_rows, self.owners, axis=0)
+        return rows_at(of_rows, self.owners)
 
     def totals(self, values: Tensor) -> Tensor:
         """The sum over each row's pieces. Flags are counted."""

@@ -30,6 +30,7 @@ def export(
     xla: bool | None = None,
     quantization: str | None = None,
     work_budget: float | None = None,
+    shortlist: Any = None,
     **options: Any,
 ) -> Any:
     """Publishes the model, with its tokenizer and search, as `path/N` for the next free N.
@@ -44,7 +45,7 @@ def export(
         model: A `Seq2Seq`, or a plain model with `source` and `target` inputs, is served with its
             search. Any other Keras model is run once for each row: on text if it holds a tokenizer
             or is given one, and else on its own inputs. Of the arguments below, `sampling`, `xla`,
-            `work_budget` and all options but `max_source_length` are then refused.
+            `work_budget`, `shortlist` and all options but `max_source_length` are then refused.
         path: The folder of versions, such as `saved_models/en_de`.
         tokenizer: What gave a model its ids in training: one of ours, a `TextVectorization` or
             keras-nlp's.
@@ -67,6 +68,9 @@ def export(
             Such an export runs only on x86, and does not load back as a Keras model.
         work_budget: How many times the cost of ordinary sentences of its size a row may ask for,
             by default 30. The search of a row that asks for more ends with `Status.OVER_BUDGET`.
+        shortlist: Sentence pairs, best the model's training text. From them a translator learns
+            which tokens to score for each sentence, in `serving_default` and `tokens`. That is
+            faster, and changes some answers.
         **options: See `DecodingOptions`. They are fixed in the export. `n_best` is the length of
             that signature's lists, and by default the beam's size.
 
@@ -84,6 +88,7 @@ def export(
         check_int8(model)
         xla = False
     given = {"signatures": signatures, "sampling": sampling, "xla": xla, "work_budget": work_budget}
+    given["shortlist"] = shortlist
     options |= {name: value for name, value in given.items() if value is not None}
     ours = {
         "tokenizer": tokenizer,

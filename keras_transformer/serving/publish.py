@@ -126,14 +126,14 @@ def _write(servable: Servable, about: Any, int8: bool, folder: Path) -> None:
     if int8:
         _check_answered(servable.expected)
         write_model_answers(folder, servable.expected)
-    with stored_weights(servable.model, int8) as weights:
+    with stored_weights(servable.model, int8, servable.int8_samples() if int8 else {}) as weights:
         if int8:
             answers = None if servable.by_chance else files.MODEL_ANSWERS.name
             stated = {"type": "int8", "needs": files.INT8_NEEDS, "answers": answers}
             card["quantization"] = stated | servable.int8_measures()
         else:
             weights += servable.write_model(folder)
-        save_graph(folder, servable, weights, steady=int8)
+        save_graph(folder, servable, weights, int8)
     write_warm_up(folder, servable.warm_up())
     rows, merged = servable.limits.request_rows, MERGED_ROWS if servable.merges else 1
     batching = _BATCHING.format(rows=rows, merged=merged, queue=2 * rows // merged)

@@ -26,6 +26,8 @@ class Servable(abc.ABC):
         modules: Whatever the signatures use beside the model, such as a tokenizer's tables.
         merges: Whether a server may run the rows of different requests together.
         by_chance: Whether the answers are drawn anew each time, so that none can be compared.
+        pads_alike: Whether a row is padded to the same multiple of 8 positions in any batch.
+        longest_unpadded: The most positions that its encoder reads, if padding has no effect.
         near_ties: The outputs that rounding alone can change, such as the best of two labels.
     """
 
@@ -35,6 +37,8 @@ class Servable(abc.ABC):
     modules: list[Any]
     merges = True
     by_chance = False
+    pads_alike = False
+    longest_unpadded: int | None = None
     near_ties: tuple[str, ...] = ()
 
     @abc.abstractmethod
@@ -75,6 +79,14 @@ class Servable(abc.ABC):
     def write_model(self, folder: Path) -> list[np.ndarray]:
         """May put the model itself in the export, and give arrays to store after the weights."""
         return []
+
+    def takes_one_thread(self, int8: bool) -> bool:
+        """Whether the model's ops are best run in turn, by one thread of the CPU."""
+        return False
+
+    def int8_samples(self) -> dict[int, np.ndarray]:
+        """Rows that some layers multiply, by each one's `id`. Those are rounded to suit them."""
+        return {}
 
     def int8_measures(self) -> dict[str, float]:
         """For the card. The weights are in int8 while this runs."""

@@ -36,7 +36,7 @@ def check_int8(model: keras.Model) -> None:
 
 
 @contextlib.contextmanager
-def stored_weights(model: keras.Model, int8: bool) -> Iterator[list[Any]]:
+def stored_weights(model: keras.Model, int8: bool, seen: Any = None) -> Iterator[list[Any]]:
     """Gives the variables to save. What is traced within it uses those, with any LoRA merged."""
     with merged_lora(model):
         if not int8:
@@ -44,6 +44,6 @@ def stored_weights(model: keras.Model, int8: bool) -> Iterator[list[Any]]:
             return
         from keras_transformer.serving.graph.int8.layers import Int8Weights
 
-        rounded = Int8Weights(model)
+        rounded = Int8Weights(model, seen or {})
         with rounded.in_use():
             yield [variable.value for variable in rounded.variables]

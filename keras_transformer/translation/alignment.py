@@ -6,6 +6,7 @@ It is IBM's model 1, learned in both directions from a sample of the corpus.
 import collections
 import itertools
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -25,12 +26,7 @@ class Lexicon:
     """
 
     def __init__(self, pairs: Iterable[tuple[Words, Words]]) -> None:
-        sample, cells = [], 0
-        for source, target in pairs:
-            if (cells := cells + len(source) * len(target)) > _MOST_CELLS:
-                break
-            sample.append((source, target))
-        sample = [pair for pair in sample if all(pair)]
+        sample = first_pairs(pairs, _MOST_CELLS)
         sides = [[pair[side] for pair in sample] for side in (0, 1)]
         self.common = [_common(side) for side in sides]
         self._scores: dict[str, dict[str, float]] = {}
@@ -64,8 +60,33 @@ def _common(sentences: list[Words]) -> set[str]:
     return {word for word, count in counts.most_common(len(counts) // 2) if count >= least}
 
 
+def first_pairs(pairs: Iterable[Any], most_cells: int) -> list[Any]:
+    """As many as have that many cells, less those with an empty side."""
+    sample, cells = [], 0
+    for source, target in pairs:
+        if (cells := cells + len(source) * len(target)) > most_cells:
+            break
+        sample.append((source, target))
+    return [pair for pair in sample if all(pair)]
+
+
 def _likely(sources: list[Words], targets: list[Words]) -> Iterable[tuple[str, str, float]]:
     """Words that translate each other, with the geometric mean of both probabilities."""
+    (source_words, target_words), (given, made), places, entries = _cells(sources, targets)
+    scores = np.sqrt(_model_1(entries, given, places[1]) * _model_1(entries, made, places[0]))
+    for at in np.flatnonzero(scores >= _LEAST_SCORE):
+        yield source_words[given[at]], target_words[made[at]], float(scores[at])
+
+
+def probabilities(pairs: list[Any], rounds: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """For each two ids that share a pair: the source's, the target's, and how likely that is."""
+    (source_ids, target_ids), (given, made), places, entries = _cells(*zip(*pairs, strict=True))
+    found = _model_1(entries, given, places[1], rounds)
+    return np.take(source_ids, given), np.take(target_ids, made), found
+
+
+def _cells(sources: Sequence[Any], targets: Sequence[Any]) -> tuple[Any, Any, Any, np.ndarray]:
+    """By side: the words, each entry's word, and each cell's place. Then each cell's entry."""
     (source_words, source_ids, rows), (target_words, target_ids, columns) = map(
         _numbered, (sources, targets)
     )
@@ -77,20 +98,20 @@ def _likely(sources: list[Words], targets: list[Words]) -> Iterable[tuple[str, s
 
     keys = source_ids[in_source] * len(target_words) + target_ids[in_target]
     keys, entries = np.unique(keys, return_inverse=True)
-    given, made = np.divmod(keys, len(target_words))
-    scores = np.sqrt(_model_1(entries, given, in_target) * _model_1(entries, made, in_source))
-    for at in np.flatnonzero(scores >= _LEAST_SCORE):
-        yield source_words[given[at]], target_words[made[at]], float(scores[at])
+    words = source_words, target_words
+    return words, np.divmod(keys, len(target_words)), (in_source, in_target), entries
 
 
-def _numbered(sentences: list[Words]) -> tuple[list[str], np.ndarray, np.ndarray]:
+def _numbered(sentences: Sequence[Words]) -> tuple[list[str], np.ndarray, np.ndarray]:
     """The distinct words, the number of every word in turn, and each sentence's length."""
     numbers: dict[str, int] = {}
     ids = [numbers.setdefault(word, len(numbers)) for words in sentences for word in words]
     return list(numbers), np.array(ids, "int64"), np.array(list(map(len, sentences)))
 
 
-def _model_1(entries: np.ndarray, given: np.ndarray, explained: np.ndarray) -> np.ndarray:
+def _model_1(
+    entries: np.ndarray, given: np.ndarray, explained: np.ndarray, rounds: int = _ROUNDS
+) -> np.ndarray:
     """For each entry of the table, the probability of its other word, by expectation-maximization.
 
     Args:
@@ -98,9 +119,9 @@ def _model_1(entries: np.ndarray, given: np.ndarray, explained: np.ndarray) -> n
         given: Each entry's given word.
         explained: For each cell, the place of the word that the cells compete to explain.
     """
-    probabilities = np.ones(len(given))
-    for _ in range(_ROUNDS):
-        shares = probabilities[entries]
+    found = np.ones(len(given))
+    for _ in range(rounds):
+        shares = found[entries]
         counts = np.bincount(entries, shares / np.bincount(explained, shares)[explained])
-        probabilities = counts / np.bincount(given, counts)[given]
-    return probabilities
+        found = counts / np.bincount(given, counts)[given]
+    return found

@@ -64,6 +64,19 @@ def test_a_rows_product_is_the_same_beside_any_others():
     assert not together[1].any() and np.isnan(together[3]).all()
 
 
+def test_a_few_huge_features_spoil_nothing_once_they_are_known():
+    from keras_transformer.serving.graph.int8.matrix import Int8Matrix
+
+    sizes = np.where(np.arange(64) < 2, 200, 1).astype("float32")
+    weights, rows = floats(64, 50) / sizes[:, None], floats(40, 64, seed=1) * sizes
+    plain, balanced = (Int8Matrix(weights, True, seen) for seen in (None, rows[:20]))
+    exact = rows[20:] @ weights
+    errors = [np.std(multiplied(x, rows[20:]) - exact) / exact.std() for x in (plain, balanced)]
+    assert errors[0] > 0.3 and errors[1] < 0.03
+    for found in (balanced.take(np.arange(50)).numpy().T, balanced.read().whole()):
+        np.testing.assert_allclose(found * sizes[:, None], weights * sizes[:, None], atol=0.1)
+
+
 _REORDERS = """
 import numpy as np, tensorflow as tf
 from keras_transformer.serving.graph.int8.matrix import Int8Matrix
@@ -206,10 +219,10 @@ def test_a_machine_without_the_op_is_told_so(rounded, tmp_path):
 @pytest.mark.slow
 def test_a_model_that_int8_would_ruin_is_not_published(tmp_path):
     """One huge input leaves nothing of the others, although no weight reads it."""
-    target, head = support.id_inputs()[1], layers.Dense(support.VOCAB)
+    target, inner = support.id_inputs()[1], layers.Dense(16)
     x = layers.Embedding(support.VOCAB, 16)(target) * 100.0 + np.eye(16, dtype="float32")[0] * 1e5
-    model = kt.Seq2Seq({"target": target}, head(x))
-    head.kernel.assign(head.kernel * (np.arange(16) > 0)[:, None])
+    model = kt.Seq2Seq({"target": target}, layers.Dense(support.VOCAB)(inner(x)))
+    inner.kernel.assign(inner.kernel * (np.arange(16) > 0)[:, None])
     with pytest.raises(kt.ExportError, match="diverge from the model's"):
         kt.export(model, tmp_path, quantization="int8", signatures=[], beam_size=1, max_length=4)
     assert not list(tmp_path.iterdir())
@@ -223,7 +236,7 @@ def test_a_classifier_gets_it_and_verification_sees_damage(tokenizer, tmp_path):
     version = kt.export(model, tmp_path, tokenizer=tokenizer, labels=[*"abc"], quantization="int8")
     seen, exported = kt.verify_export(version, repeats=1), kt.ExportedModel(version)
     assert INT8_OP in seen.ops and 0 < seen.distance["gap"] < 0.02
-    texts = ["one two", "five four three two one " * 5, "four"]
+    texts = ["one two", "five four three two one " * 5, "four", "one two three " * 3]
     alone = [exported(text=[text])["scores"][0] for text in texts]
     support.assert_close(exported(text=texts)["scores"], np.array(alone), 1e-6)
 

@@ -3,6 +3,7 @@
 import random
 from types import SimpleNamespace
 
+import keras
 import pytest
 
 pytestmark = pytest.mark.tensorflow
@@ -27,6 +28,8 @@ def test_a_saved_graph_gives_the_ops_own_text_without_them(tmp_path):
 
     inputs = {"forms": {"texts": ((None, 2), "string")}}
     servable = SimpleNamespace(inputs=inputs, modules=[], answer=lambda _, x: forms(x["texts"]))
+    servable.model, servable.longest_unpadded = keras.Sequential(), None
+    servable.takes_one_thread = lambda int8: False
     save_graph(tmp_path, servable, [])
     graph = SavedModel.FromString((tmp_path / "saved_model.pb").read_bytes()).meta_graphs[0]
     nodes = [node for function in graph.graph_def.library.function for node in function.node_def]

@@ -10,6 +10,8 @@ from typing import Any
 
 import tensorflow as tf
 
+PIECE = "piece"
+_AT_ONCE = 2  # Pieces.
 _PER_CONTAINER = 12  # The time to load a graph grows with the square of this.
 
 Flat = list[tf.Tensor]
@@ -64,15 +66,10 @@ class Resumable:
             return tf.nest.flatten(after), report
 
         traced = tf.function(on_flat, autograph=False).get_concrete_function(specs)
-        captures = traced.captured_inputs
-        computed = list(filter(tf.is_symbolic_tensor, captures))  # The others are variables.
+        captures, computed = traced.captured_inputs, computed_captures(traced)
 
         def step(given: Flat, flat: Flat) -> Any:
-            anew = iter(given)
-            traced.set_external_captures(
-                [next(anew) if tf.is_symbolic_tensor(x) else x for x in captures]
-            )
-            return traced(flat)
+            return with_captures(traced, captures, given)(flat)
 
         signature = [[tf.TensorSpec(x.shape, x.dtype) for x in computed], specs]
         with tf.init_scope():
@@ -104,7 +101,23 @@ def with_packed_captures(traced: Any) -> Callable[[Any], Any]:
     return unpacking
 
 
-_AT_ONCE = 2
+def traced_as(name: str, function: Callable[..., Any], *specs: Any) -> Any:
+    """A concrete function, which an export can find by that name in its saved graph."""
+    named = lambda *arguments: function(*arguments)  # noqa: E731
+    named.__name__ = name
+    return tf.function(named, autograph=False).get_concrete_function(*specs)
+
+
+def computed_captures(traced: Any) -> Flat:
+    """The others are variables."""
+    return list(filter(tf.is_symbolic_tensor, traced.captured_inputs))
+
+
+def with_captures(traced: Any, captures: Flat, computed: Flat) -> Any:
+    """The concrete function, with other tensors for those of its `captures` that were computed."""
+    anew = iter(computed)
+    traced.set_external_captures([next(anew) if tf.is_symbolic_tensor(x) else x for x in captures])
+    return traced
 
 
 def in_pieces(
@@ -124,8 +137,8 @@ def in_pieces(
     count = tf.shape(sizes)[0]
     sizes, order = tf.math.top_k(tf.maximum(sizes, 1), count)
     share = tf.minimum(-(-count // _AT_ONCE), most_rows)
-    piece = tf.function(lambda rows: function(_rows(batch, rows)), autograph=False)
-    traced = piece.get_concrete_function(tf.TensorSpec([None], tf.int32))
+    some_rows = tf.TensorSpec([None], tf.int32)
+    traced = traced_as(PIECE, lambda rows: function(_rows(batch, rows)), some_rows)
     layout, run = traced.structured_outputs, with_packed_captures(traced)
 
     def add_piece(number: tf.Tensor, start: tf.Tensor, lists: list[tf.TensorArray]) -> Any:

@@ -77,7 +77,7 @@ def _find_separator(file: File, choices: Choices) -> str:
     if not scores:
         raise InputError(
             f"{file} does not have two columns; give a second file with the target sentences, "
-            "or name the format with --format"
+            "or name the format with --file-format"
         )
     return max(scores, key=scores.__getitem__)
 

@@ -77,7 +77,7 @@ def open_pairs(file: File, choices: Choices) -> Reader:
     """The reader of one file that holds both sides."""
     form = choices.file_format
     if form is not None and form not in READERS:
-        raise InputError(f"unknown format {form!r}; --format takes {', '.join(READERS)}")
+        raise InputError(f"unknown format {form!r}; --file-format takes {', '.join(READERS)}")
     if not form or file.head().startswith(b"PK"):
         form = found if (found := form_of(file)) == "zip" else form or found
     if form == "zip":

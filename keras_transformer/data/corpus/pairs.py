@@ -91,7 +91,7 @@ def open_corpus(
         raise InputError("expected one or more paths, and no target paths or one for each")
     if None not in targets and choices != Choices(like=choices.like):
         raise InputError(
-            "--columns, --header, --format and --quoting describe one file of pairs; "
+            "--columns, --header, --file-format and --quoting describe one file of pairs; "
             "leave them out for two aligned files"
         )
     files = [

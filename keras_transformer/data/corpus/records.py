@@ -96,7 +96,7 @@ def looks_like_json(first: Sequence[str]) -> bool:
 def read_json_lines(file: File, choices: Choices) -> Reader:
     first, records = next(filter(str.strip, file.lines())), islice(_json_records(file), 1000)
     if _ONE_DOCUMENT.match(first.strip()) or not any(texts for _, texts in records):
-        raise InputError(f"{file} is not JSON Lines; write one object a line, or give --format")
+        raise InputError(f"{file} is not JSON Lines; write an object a line, or give --file-format")
     return read_records(file, partial(_json_records, file), choices)
 
 

@@ -74,6 +74,15 @@ class Graph:
     def vocab_size(self) -> int:
         return self.logits.shape[-1]
 
+    def head(self) -> tuple[keras.KerasTensor, list[Call]]:
+        """The last tensor that is not as wide as the logits, and the calls that follow it alone."""
+        hidden, calls = self.logits, list[Call]()
+        for call in reversed(self.target_calls):
+            is_next = len(call.inputs) == 1 and call.outputs[0] is hidden
+            if is_next and hidden.shape[-1] == self.vocab_size:
+                hidden, calls = call.inputs[0], [call, *calls]
+        return hidden, calls
+
     def encode(self, source: dict[str, Tensor]) -> Values:
         """Everything that does not depend on the target."""
         inputs = {id(tensor): source[name] for name, tensor in self.source_inputs.items()}

@@ -1,6 +1,7 @@
 """One model's graph as search and scoring need it: a step, and a full pass."""
 
 import contextlib
+import copy
 import functools
 import warnings
 from collections.abc import Callable, Iterator
@@ -12,7 +13,7 @@ from keras import ops
 
 from keras_transformer.backend import loops
 from keras_transformer.backend.tensors import Tensor, concrete_values
-from keras_transformer.decoding.replay.graph import Graph
+from keras_transformer.decoding.replay.graph import Graph, replay
 from keras_transformer.decoding.replay.inputs import (
     Arrays,
     SourceInputs,
@@ -237,6 +238,15 @@ class Replay:
             return UncachedStep(self._full_pass, source, decoding, self.ids.pad_id)
         graph, take_log = self._up_to_date(), self.gives_probabilities
         return CachedStep(graph, self.source.fitted(source), decoding, take_log)
+
+    def without_head(self) -> tuple["Replay", Callable[[Tensor], Tensor]]:
+        """The model up to where it widens to the vocabulary, and the function from there on."""
+        _ = self.verdict
+        graph, take_log, body = self._up_to_date(), self.gives_probabilities, copy.copy(self)
+        hidden, calls = graph.head()
+        body.graph = Graph(graph.inputs, [x for x in graph.calls if x not in calls], hidden)
+        body._nested, body.gives_probabilities = False, False
+        return body, lambda x: logits_in(replay(calls, {id(hidden): x}), graph, take_log)
 
     def logits(self, source: dict[str, Tensor], labels: Tensor) -> Tensor:
         """`[batch, time, vocab]`: the logits for each of `labels`, given those before it."""

@@ -123,9 +123,9 @@ class Task:
         return functools.reduce(ops.logical_or, (ops.equal(tokens, end) for end in self.end_ids))
 
     def length_at(self, index: Tensor) -> Tensor:
-        """`[batch, 1]`: each output's length with position `index` filled; below 1 in a prompt."""
+        """`[batch or 1, 1]`: each output's length with `index` filled; below 1 in a prompt."""
         given = self.prompt_length
-        return (index + 1 - (ops.zeros_like(self.max_length) if given is None else given))[:, None]
+        return ops.reshape(index + 1 if given is None else index + 1 - given, (-1, 1))
 
     def normalize(self, log_probs: Tensor, lengths: Tensor) -> Tensor:
         """Scores from summed log-probabilities, `[batch, n]`."""

@@ -13,6 +13,8 @@ from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 from keras_transformer.serving.files import GRAPH
 from keras_transformer.serving.graph.int8.steady import make_steady
+from keras_transformer.serving.graph.one_thread import run_on_one_thread
+from keras_transformer.serving.graph.prepared.model import PreparedModel
 from keras_transformer.serving.graph.unicode_tables import carry_unicode_tables
 from keras_transformer.serving.servable import Servable
 
@@ -47,9 +49,13 @@ def at_most(rows: int, batch: tf.Tensor) -> tf.Tensor:
         return tf.identity(batch)
 
 
-def save_graph(folder: Path, servable: Servable, weights: list[Any], steady: bool = False) -> None:
-    signatures = {name: traced(servable, name) for name in servable.inputs}
+def save_graph(folder: Path, servable: Servable, weights: list[Any], int8: bool = False) -> None:
+    one_thread = servable.takes_one_thread(int8)
+    prepared = PreparedModel(servable.model, servable.longest_unpadded, one_thread)
+    with prepared.in_use():
+        signatures = {name: traced(servable, name) for name in servable.inputs}
     root = tf.Module()
+    root.prepared = prepared.used
     root.tokenizers = servable.modules
     # The bare variables and no others: Keras's wrappers are lost on the server's loader, and a
     # model would bring its optimizer's slots along.
@@ -57,11 +63,11 @@ def save_graph(folder: Path, servable: Servable, weights: list[Any], steady: boo
     root.captured = [v for function in signatures.values() for v in function.variables]
     no_gradients = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
     tf.saved_model.save(root, str(folder), signatures, no_gradients)
-    _compact(folder, servable, steady)
+    _rewrite(folder, servable, int8, one_thread)
 
 
-def _compact(folder: Path, servable: Servable, steady: bool) -> None:
-    """Halves the graph's size."""
+def _rewrite(folder: Path, servable: Servable, int8: bool, one_thread: bool) -> None:
+    """Fits the graph to the server, and halves its size."""
     saved = SavedModel.FromString((folder / GRAPH).read_bytes())
     carry_unicode_tables(saved.meta_graphs[0])
     for signature, inputs in servable.inputs.items():
@@ -70,9 +76,11 @@ def _compact(folder: Path, servable: Servable, steady: bool) -> None:
             if name != own:
                 stored[name].CopyFrom(stored[own])
                 del stored[own]
-    for function in saved.meta_graphs[0].graph_def.library.function:
-        if steady:
-            make_steady(function)
+    library = saved.meta_graphs[0].graph_def.library
+    for function in library.function if int8 else ():
+        make_steady(function, servable.pads_alike)
+    run_on_one_thread(saved.meta_graphs[0], with_pieces=one_thread)
+    for function in library.function:
         for node in function.node_def:
             node.attr.pop("_output_shapes", None)  # Every loader infers them anew.
         for place, argument in enumerate(function.signature.input_arg):

@@ -161,7 +161,7 @@ def _reached(meta_graph: Any) -> tuple[dict[str, Any], dict[str, Any]]:
         lambda node: _node_names(node.input),
     )
     bodies = {function.signature.name: function.node_def for function in graph.library.function}
-    return nodes, _closure(_callees(nodes.values()), bodies, _callees)
+    return nodes, _closure(callees(nodes.values()), bodies, callees)
 
 
 def _closure(
@@ -189,12 +189,12 @@ def _entry_points(meta_graph: Any) -> Iterator[str]:
         yield from collection.node_list.value
 
 
-def _callees(nodes: Iterable[Any]) -> list[str]:
+def callees(nodes: Iterable[Any]) -> list[str]:
     """A node may call a function by its attributes, or have one as its op."""
-    return [name for node in nodes for name in (node.op, *_named_functions(node))]
+    return [name for node in nodes for name in (node.op, *named_functions(node))]
 
 
-def _named_functions(node: Any) -> list[str]:
+def named_functions(node: Any) -> list[str]:
     return [f.name for x in node.attr.values() for f in (x.func, *x.list.func) if f.name]
 
 
@@ -210,8 +210,10 @@ def without(signatures: Collection[str], export: Path) -> Iterator[Path]:
         del meta_graph.signature_def[name]
     (nodes, functions), graph = _reached(meta_graph), meta_graph.graph_def
     # The loader feeds some placeholders by name, whether or not anything reads them.
-    _keep(graph.node, lambda node: node.name in nodes or not (node.input or _named_functions(node)))
-    _keep(graph.library.function, lambda function: function.signature.name in functions)
+    keep_only(
+        graph.node, lambda node: node.name in nodes or not (node.input or named_functions(node))
+    )
+    keep_only(graph.library.function, lambda function: function.signature.name in functions)
     with tempfile.TemporaryDirectory() as name:
         Path(name, GRAPH).write_bytes(saved.SerializeToString())
         for part in ("variables", "assets"):
@@ -219,7 +221,7 @@ def without(signatures: Collection[str], export: Path) -> Iterator[Path]:
         yield Path(name)
 
 
-def _keep(items: Any, wanted: Callable[[Any], bool]) -> None:
+def keep_only(items: Any, wanted: Callable[[Any], bool]) -> None:
     for at in reversed(range(len(items))):
         if not wanted(items[at]):
             del items[at]

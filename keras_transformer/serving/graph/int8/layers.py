@@ -8,7 +8,7 @@ import contextlib
 import functools
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import keras
@@ -32,14 +32,17 @@ _ADAPTER = ("lora_kernel_a", "lora_kernel_b", "lora_embeddings_a", "lora_embeddi
 class Int8Weights:
     """A model's large weights, rounded.
 
+    Args:
+        seen: Some rows that a layer multiplies by its matrix, by the layer's `id`.
+
     Attributes:
         variables: All that an export must store: the int8 matrices, and the other weights.
     """
 
-    def __init__(self, model: keras.Model) -> None:
+    def __init__(self, model: keras.Model, seen: Mapping[int, np.ndarray]) -> None:
         self._layers: list[tuple[keras.Layer, keras.Variable]] = []
         self._stand_ins: dict[int, Any] = {}  # By the `id` of the weight.
-        self._weights = model.weights
+        self._weights, self._seen = model.weights, seen
         for layer in nested_layers(model):
             self._add_layer(layer)
         for weight in self._weights:
@@ -62,7 +65,8 @@ class Int8Weights:
         if not isinstance(weight, keras.Variable) or width < _LEAST_WIDTH:
             return
         if id(weight) not in self._stand_ins:
-            self._stand_ins[id(weight)] = stand_in = _StandIn(weight, value, inputs)
+            seen = self._seen.get(id(layer))
+            self._stand_ins[id(weight)] = stand_in = _StandIn(weight, value, inputs, seen)
             stand_in.packed = stand_in.matrix
         self._stand_ins |= {id(factor): tf.zeros(factor.shape, factor.dtype) for factor in adapter}
         self._layers.append((layer, weight))
@@ -89,17 +93,16 @@ class _StandIn:
 
     packed: Packed | None = None  # Its matrix, if that is laid out as its layer uses it.
 
-    def __init__(self, weight: keras.Variable, value: Any, inputs: int) -> None:
+    def __init__(self, weight: keras.Variable, value: Any, inputs: int, seen: Any = None) -> None:
         self.shape, self.dtype, self._inputs = weight.shape, tf.as_dtype(weight.dtype), inputs
         array = ops.convert_to_numpy(value).astype("float32")
         if not np.isfinite(array).all():
             raise ExportError(f"The weights '{weight.path}' hold NaN or an infinity.")
-        self.matrix = Int8Matrix(
-            array.reshape(math.prod(array.shape[:inputs]), -1) if inputs else array.T
-        )
+        matrix = array.reshape(math.prod(array.shape[:inputs]), -1) if inputs else array.T
+        self.matrix = Int8Matrix(matrix, not inputs, seen)
 
     def __tf_tensor__(self, dtype: Any = None, name: str | None = None) -> tf.Tensor:
-        whole = self.matrix.whole()
+        whole = self.matrix.read().whole()
         whole = tf.reshape(whole, self.shape) if self._inputs else tf.transpose(whole)
         return tf.cast(whole, self.dtype)
 

@@ -4,8 +4,8 @@ Each column of the matrix has a scale, and so has each row of the input. The sum
 so a row's product is the same to the last bit whatever else is in its batch.
 """
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
@@ -21,37 +21,101 @@ _ZERO = 128  # Inputs are unsigned. Given signed ones, the op may halve the weig
 # each stride, and the op keeps only its first layout: any other would be made anew at every call.
 _UNUSED_STRIDE = 2**16
 
-Function = Callable[[tf.Tensor], tf.Tensor]
-
 
 class Int8Matrix:
-    """A `Packed` for `[width, columns]` float32 numbers."""
+    """A `Packed` for `[width, columns]` float32 numbers.
 
-    def __init__(self, matrix: np.ndarray) -> None:
-        steps = _steps(matrix)
+    Args:
+        is_table: Its columns are looked up, so each is stored in one run.
+        inputs: Some rows that it will multiply. Given them, it does so with less error.
+    """
+
+    def __init__(self, matrix: np.ndarray, is_table: bool = False, inputs: Any = None) -> None:
+        balance = [] if inputs is None else [_balance(matrix, inputs)]
+        matrix = matrix / balance[0][:, None] if balance else matrix
+        steps, self._is_table = _steps(matrix), is_table
         values = np.rint(matrix / steps).astype("int8")
         offsets = -_ZERO * values.sum(0, dtype="float32")  # They take `_ZERO` out of the sums.
         self.variables = [
             keras.Variable(x, dtype=x.dtype.name, trainable=False, autocast=False)
-            for x in (values, steps, offsets)
+            for x in (values.T if is_table else values, steps, offsets, *balance)
         ]
 
-    def product(self, bias: Any = None) -> Function:
-        values, steps, offsets = self._read()
-        return _affine(values, steps, offsets, bias)
+    def read(self) -> "Rounded":
+        values, *rest = map(tf.convert_to_tensor, self.variables)
+        return Rounded(self._is_table, values, *rest)
+
+    def product(self, bias: Any = None) -> Callable[[tf.Tensor], tf.Tensor]:
+        return Int8Product.of([self], bias).__call__
 
     def take(self, ids: tf.Tensor) -> tf.Tensor:
-        values, steps, _ = self._read()
-        columns = tf.gather(values, ids, axis=1)
-        rows = tf.transpose(columns, [*range(1, columns.shape.rank), 0])
-        return tf.cast(rows, tf.float32) * tf.expand_dims(tf.gather(steps, ids), -1)
+        return self.read().take(ids)
+
+
+class Rounded(NamedTuple):
+    """An `Int8Matrix` as tensors. Its numbers are `values` times `steps` and any `balance`."""
+
+    is_table: bool
+    stored: tf.Tensor
+    steps: tf.Tensor
+    offsets: tf.Tensor
+    balance: tf.Tensor = None
+
+    @property
+    def values(self) -> tf.Tensor:
+        return tf.transpose(self.stored) if self.is_table else self.stored
+
+    def take(self, ids: tf.Tensor) -> tf.Tensor:
+        rows = tf.gather(self.stored, ids, axis=0 if self.is_table else 1)
+        rows = rows if self.is_table else tf.transpose(rows, [*range(1, rows.shape.rank), 0])
+        rows = tf.cast(rows, tf.float32) * tf.expand_dims(tf.gather(self.steps, ids), -1)
+        return rows if self.balance is None else rows * self.balance
 
     def whole(self) -> tf.Tensor:
-        values, steps, _ = self._read()
-        return tf.cast(values, tf.float32) * steps
+        matrix = tf.cast(self.values, tf.float32) * self.steps
+        return matrix if self.balance is None else matrix * self.balance[:, None]
 
-    def _read(self) -> list[tf.Tensor]:
-        return list(map(tf.convert_to_tensor, self.variables))
+
+class Int8Product(NamedTuple):
+    """The function from rows to their product with some matrices, whose columns it joins."""
+
+    kernel: tf.Tensor
+    steps: tf.Tensor
+    offsets: tf.Tensor
+    bias: tf.Tensor
+    balance: tf.Tensor
+
+    @classmethod
+    def of(cls, matrices: Sequence[Any], bias: Any) -> "Int8Product":
+        read = [matrix.read() for matrix in matrices]
+        columns = zip(*((x.values, x.steps, x.offsets) for x in read), strict=True)
+        values, steps, offsets = (tf.concat(each, -1) for each in columns)
+        kernel = tf.bitcast(tf.reshape(values, (1, 1, *values.shape)), tf.qint8)
+        bias = None if bias is None else tf.cast(bias, tf.float32)
+        return cls(kernel, steps / _TOP, offsets, bias, read[0].balance)
+
+    def __call__(self, rows: tf.Tensor) -> tf.Tensor:
+        floats = tf.cast(rows, tf.float32)
+        floats = floats if self.balance is None else floats * self.balance
+        # A row of zeros is rounded to anything, and its product then scaled to zero.
+        scale = tf.reduce_max(tf.abs(floats), 1, keepdims=True)
+        outputs = _sums(_rounded(floats / scale), self.kernel, self.offsets) * scale * self.steps
+        outputs = outputs if self.bias is None else tf.nn.bias_add(outputs, self.bias)
+        return tf.cast(outputs, rows.dtype)
+
+
+def _balance(matrix: np.ndarray, inputs: np.ndarray) -> np.ndarray:
+    """A factor for each feature of the inputs, by which the matrix's row is divided.
+
+    A few huge features would leave the others of a row next to no steps. This gives a feature and
+    its weights the same size (SmoothQuant: Xiao et al., 2023).
+    """
+
+    def sizes(x: np.ndarray) -> np.ndarray:
+        found = np.sqrt(np.square(x, dtype="float64").mean(0))
+        return np.maximum(found, max(np.median(found) / 16, 1e-12))
+
+    return np.sqrt(sizes(matrix.T) / sizes(inputs)).astype("float32")
 
 
 def _steps(matrix: np.ndarray) -> np.ndarray:
@@ -62,20 +126,6 @@ def _steps(matrix: np.ndarray) -> np.ndarray:
     """
     neighbours = np.abs(matrix[1:] + matrix[:-1]).max(0, initial=1e-30)
     return np.maximum(np.abs(matrix).max(0), neighbours) / np.float32(_TOP)
-
-
-def _affine(values: tf.Tensor, steps: tf.Tensor, offsets: tf.Tensor, bias: Any) -> Function:
-    kernel, steps = tf.bitcast(tf.reshape(values, (1, 1, *values.shape)), tf.qint8), steps / _TOP
-    bias = None if bias is None else tf.cast(bias, tf.float32)
-
-    def multiply(rows: tf.Tensor) -> tf.Tensor:
-        floats = tf.cast(rows, tf.float32)
-        # A row of zeros is rounded to anything, and its product then scaled to zero.
-        scale = tf.reduce_max(tf.abs(floats), 1, keepdims=True)
-        outputs = _sums(_rounded(floats / scale), kernel, offsets) * scale * steps
-        return tf.cast(outputs if bias is None else outputs + bias, rows.dtype)
-
-    return multiply
 
 
 def _rounded(rows: tf.Tensor) -> tf.Tensor:

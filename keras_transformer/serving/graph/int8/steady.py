@@ -3,7 +3,8 @@
 In float32, padding and a row's place change the last bit of some results: sums are taken in
 another order, and the end of a buffer is worked out by other code than its middle. Rounding to
 int8 would blow that bit up, layer by layer, until it changed words. So the saved graph does those
-few ops in float64, and the bit is gone once the result is float32 again.
+few ops in float64, and the bit is gone once the result is float32 again. A model that pads a
+row alike in any batch needs that only for the ends of buffers.
 """
 
 from typing import Any
@@ -20,10 +21,10 @@ _PRODUCTS = {"BatchMatMulV2", "BatchMatMulV3", "Einsum"}
 Nodes = dict[str, Any]
 
 
-def make_steady(function: Any) -> None:
-    """Rewrites a `FunctionDef` whose nodes still have their `_output_shapes`."""
+def make_steady(function: Any, pads_alike: bool) -> None:
+    """Rewrites a `FunctionDef` whose nodes still have their `_output_shapes`. See `Servable`."""
     nodes = {node.name: node for node in function.node_def}
-    wide = {name: node for name, node in nodes.items() if _is_unsteady(node, nodes)}
+    wide = {name: node for name, node in nodes.items() if _is_unsteady(node, nodes, pads_alike)}
     casts: dict[str, str] = {}
 
     def fitted(tensor: str, to_wide: bool) -> str:
@@ -44,11 +45,13 @@ def make_steady(function: Any) -> None:
             node.attr[key].type = _DOUBLE
 
 
-def _is_unsteady(node: Any, nodes: Nodes) -> bool:
+def _is_unsteady(node: Any, nodes: Nodes, pads_alike: bool) -> bool:
     if {node.attr[key].type for key in _TYPES if key in node.attr} != {_SINGLE}:
         return False
     if node.op in _APPROXIMATED:
         return _shape(node.name, nodes)[-1] % _PACKET != 0
+    if pads_alike:
+        return False
     if node.op in _SOFTMAXES:
         return _shape(node.name, nodes)[-1] < 0
     if node.op not in _PRODUCTS:

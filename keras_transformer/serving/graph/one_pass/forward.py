@@ -1,6 +1,7 @@
 """Runs a model on rows of unequal lengths, so that no row's outputs depend on the others."""
 
 import warnings
+from typing import Any
 
 import tensorflow as tf
 from keras import ops
@@ -14,6 +15,7 @@ from keras_transformer.serving.graph.one_pass.replies import blanked
 from keras_transformer.serving.graph.one_pass.trial import Trial
 from keras_transformer.tokenizers.tf.templates import Framed
 
+_STRIDE = 16  # Rows are padded to a multiple of this. Any less, and pieces get too small.
 _CLEAR_EFFECT = 0.1  # Of padding. Half precision stays below it.
 
 
@@ -43,20 +45,24 @@ class Forward:
             )
 
     def in_pieces(self, ids: Framed) -> Outputs:
-        """A few rows of like length at a time; of equal length, if padding would change them."""
+        """A few rows at a time, which are padded to the same width."""
         with_weights = weights_read_once(self.caller.model)
 
         def on_piece(piece: Framed) -> Outputs:
             with with_weights():
-                return self.whole(piece)
+                return self.whole(piece, ops.max(self._widths(piece), initial=self.least))
 
-        sizes = tf.maximum(ids.lengths, self.least)
-        return in_pieces(on_piece, ids, sizes, *at_once(1), only_equal=not self.ignores_padding)
+        return in_pieces(on_piece, ids, self._widths(ids), *at_once(1), only_equal=True)
 
-    def whole(self, ids: Framed) -> Outputs:
+    def _widths(self, ids: Framed) -> tf.Tensor:
+        """What each row is padded to, whatever its neighbours."""
+        stride = _STRIDE if self.ignores_padding else 1
+        return tf.minimum(-(-tf.maximum(ids.lengths, self.least) // stride) * stride, self.most)
+
+    def whole(self, ids: Framed, width: Any = None) -> Outputs:
         """All the rows as one batch."""
         fixed = self.most if self.least == self.most else None
-        width = fixed or ops.max(ids.lengths, initial=self.least)
+        width = fixed or (ops.max(ids.lengths, initial=self.least) if width is None else width)
         outputs = self.caller(ids, width)
         return {name: self._at_full_size(name, outputs[name], ids.lengths) for name in self.shapes}
 

@@ -40,6 +40,8 @@ class OnePass(Servable):
         self.inputs, self.modules = {DEFAULT: {"text": STRINGS}}, list(self.strings.graphs.values())
         if with_pairs:
             self.inputs[PAIRS] = {"text": STRINGS, "text_pair": STRINGS}
+        self.longest_unpadded = self.forward.most if self.forward.ignores_padding else None
+        self.pads_alike = self.forward.ignores_padding and self.forward.most % 8 == 0
         self.near_ties = ("label", "labels") if head else ()
 
     def answer(self, signature: str, inputs: Outputs) -> Outputs:
@@ -76,6 +78,9 @@ class OnePass(Servable):
             "padding": {"ignored": forward.ignores_padding, "least_tokens": forward.least},
             "padded_outputs": sorted(forward.by_token),  # A row's first `length` entries count.
         }
+
+    def takes_one_thread(self, int8: bool) -> bool:
+        return int8
 
     def _answer(self, texts: Sequence[tf.Tensor], run: Run) -> Outputs:
         ledger = Ledger(texts[0], self.limits.request_rows)

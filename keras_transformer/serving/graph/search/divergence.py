@@ -26,9 +26,7 @@ def divergence(
     model: Seq2Seq, options: DecodingOptions, inputs: Arrays, answers: Arrays
 ) -> dict[str, float]:
     """Along the model's own answers to those inputs. Call it within `stored_weights`."""
-    source, (labels, real) = _source(model, options, inputs), _labels(model, options, answers)
-    rows = np.arange(len(labels))
-    source = {name: array[rows % len(array)] for name, array in source.items()}
+    source, labels, real = _batch(model, options, inputs, answers)
 
     def logits(batch: tuple[dict[str, Tensor], Tensor]) -> Tensor:
         return model.replay.logits(*batch)
@@ -45,6 +43,33 @@ def divergence(
             f"the limit is {_MOST_NATS}. Nothing was published. Export this model in float32."
         )
     return {"divergence": nats, "agreement": float(np.mean(own.argmax(1) == rounded.argmax(1)))}
+
+
+def head_inputs(
+    model: Seq2Seq, options: DecodingOptions, inputs: Arrays, answers: Arrays
+) -> dict[int, np.ndarray]:
+    """By the `id` of the layer that gives the logits, rows that it multiplies.
+
+    They follow those answers, and then random tokens, so that there are always enough.
+    """
+    (source, labels, real), replay = _batch(model, options, inputs, answers), model.replay
+    most = min(_MOST_TOKENS, replay.max_target_length or _MOST_TOKENS)
+    tokens = np.random.default_rng(0).integers(replay.graph.vocab_size, size=(len(labels), most))
+    tokens[:, : labels.shape[1]][real] = labels[real]
+    with keras.device("cpu:0"):
+        batch = tree.map_structure(ops.convert_to_tensor, (source, tokens.astype("int32")))
+        hidden = ops.convert_to_numpy(ops.cast(replay.without_head()[0].logits(*batch), "float32"))
+    return {
+        id(x.operation): hidden.reshape(-1, hidden.shape[-1]) for x in replay.graph.head()[1][:1]
+    }
+
+
+def _batch(
+    model: Seq2Seq, options: DecodingOptions, inputs: Arrays, answers: Arrays
+) -> tuple[Arrays, np.ndarray, np.ndarray]:
+    source, (labels, real) = _source(model, options, inputs), _labels(model, options, answers)
+    rows = np.arange(len(labels))
+    return {name: array[rows % len(array)] for name, array in source.items()}, labels, real
 
 
 def _source(model: Seq2Seq, options: DecodingOptions, inputs: Arrays) -> Arrays:

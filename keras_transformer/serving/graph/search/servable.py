@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from keras_transformer.errors import InputError, cause
+from keras_transformer.decoding.runner import Runner
+from keras_transformer.errors import DataWarning, InputError, cause
 from keras_transformer.layers.padding_probe import is_half
 from keras_transformer.model.blueprint import write_blueprint
 from keras_transformer.model.options import DecodingOptions
@@ -18,17 +19,20 @@ from keras_transformer.requests.strings import as_strings
 from keras_transformer.serving.files import DEFAULT, LANGUAGES, SIGNATURES
 from keras_transformer.serving.graph.search import signatures
 from keras_transformer.serving.graph.search.compiled import CompiledSearch
-from keras_transformer.serving.graph.search.divergence import divergence
+from keras_transformer.serving.graph.search.divergence import divergence, head_inputs
+from keras_transformer.serving.graph.search.shortlisting import shortlisted
 from keras_transformer.serving.graph.strings import GraphStrings
 from keras_transformer.serving.servable import TEXTS, Arrays, Servable
 from keras_transformer.serving.warm_up import WarmUp
 from keras_transformer.speech.intake import SoundIntake
 from keras_transformer.speech.recordings import MOST_BYTES, hum
 from keras_transformer.translation.languages import tag
+from keras_transformer.translation.shortlist import Shortlist
 
 _NO_SAMPLING = {"temperature": None, "top_k": None, "top_p": None}
 # A model trained with label smoothing spreads a tenth of its probability over the whole vocabulary.
 _USUAL_SAMPLING = {"top_k": 10}
+_SMALL = 5_000_000  # Parameters.
 _SHORT = 8  # Tokens to write in a warm-up, where a signature lets the request say.
 
 
@@ -43,6 +47,7 @@ class Search(Servable):
         names, budget, xla = (
             given.pop(name, held.get(name)) for name in ("signatures", "work_budget", "xla")
         )
+        pairs = given.pop("shortlist", None)
         sampling = _sampling(given.pop("sampling", {}), held.get("sampling"), model.decoding)
         asked, reads_text = translator.options(given), intake.source_tokenizer is not None
         default = asked.replace(n_best=1, max_source_length=translator.source_limit(asked))
@@ -62,6 +67,9 @@ class Search(Servable):
         self.inputs = {name: signatures.inputs_of(name, x) for name, x in self._intakes.items()}
         self.merges = reads_text  # A server fails the rows that it merges if their shapes differ.
         _ = model.replay.verdict  # The trial needs the model's own weights, and leaves a sample.
+        self.longest_unpadded = (
+            self.limits.source_tokens if translator.engine.trims_sources else None
+        )
         self.by_chance = default.samples and default.seed is None
         self.near_ties = ("text", "tokens", "truncated", "status") if is_half(model) else ()
         strings = GraphStrings(intake.source_tokenizer, intake.tokenizer)
@@ -74,10 +82,30 @@ class Search(Servable):
         if self._compiled:
             shared = signatures.SharedSearches(translator.engine, self._compiled)
             self._engines |= {DEFAULT: shared, "tokens": shared}
+        self._shortlist = None if pairs is None else self._take_shortlist(pairs)
+        if "shortlist" in held and pairs is None:
+            warnings.warn(
+                "The export that this model came from had a shortlist, and the new one has none. "
+                "For one, export with its pairs again.",
+                DataWarning,
+                stacklevel=3,
+            )
+
+    def _take_shortlist(self, pairs: Any) -> Shortlist:
+        if self._compiled:
+            raise InputError("The compiled search has no shortlist. Choose `xla` or `shortlist`.")
+        device = "CPU:0" if self.takes_one_thread(int8=False) else ""
+        engine = shortlisted(self.model, self._options[DEFAULT], pairs, device)
+        self._own = dataclasses.replace(self._own, engine=Runner(engine))
+        shared = signatures.SharedSearches(engine, engine.search_in_export)
+        self._engines |= {DEFAULT: shared, "tokens": shared}
+        self.modules.append(engine.modules)
+        return engine.shortlist
 
     def answer(self, signature: str, inputs: Arrays) -> Arrays:
         intake, engine = self._intakes[signature], self._engines[signature]
         pipeline = dataclasses.replace(self._traced, intake=intake, engine=engine)
+        pipeline = signatures.InStages(**vars(pipeline)) if intake.source_tokenizer else pipeline
         return signatures.serve(signature, inputs, pipeline, self._options[signature])
 
     def own_answer(self, inputs: Arrays) -> Arrays:
@@ -128,6 +156,8 @@ class Search(Servable):
             "sampling": {name: getattr(self._options["sample"], name) for name in _NO_SAMPLING},
             "architecture": {"vocab_size": replay.graph.vocab_size, **replay.ids._asdict()},
         }
+        if self._shortlist:
+            card["shortlist"] = self._shortlist.card()
         if self._languages:
             card["languages"] = self._languages.to_json()
         if isinstance(intake := self.model.intake, SoundIntake):
@@ -150,6 +180,13 @@ class Search(Servable):
                 stacklevel=5,
             )
             return []
+
+    def takes_one_thread(self, int8: bool) -> bool:
+        is_quick = int8 or self.model.count_params() <= _SMALL
+        return is_quick and self.model.intake.source_tokenizer is not None
+
+    def int8_samples(self) -> dict[int, np.ndarray]:
+        return head_inputs(self.model, self._options[DEFAULT], self._sample_source(), self.expected)
 
     def int8_measures(self) -> dict[str, float]:
         return divergence(self.model, self._options[DEFAULT], self._sample_source(), self.expected)

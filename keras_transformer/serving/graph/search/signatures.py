@@ -17,9 +17,10 @@ from keras_transformer.model.options import DecodingOptions
 from keras_transformer.model.translator import row_seeds
 from keras_transformer.requests.intake import STRINGS, Intake, Spec
 from keras_transformer.requests.reading import Arrays, Text
-from keras_transformer.requests.request import Pipeline, Request
+from keras_transformer.requests.request import Answer, Pipeline, Request
 from keras_transformer.requests.rows import Ids
 from keras_transformer.serving.files import LANGUAGES
+from keras_transformer.serving.graph.one_thread import in_stages
 from keras_transformer.serving.graph.saving import at_most
 
 _WHOLE: Spec = (None,), "int32"
@@ -92,6 +93,13 @@ def _at_full_width(tokens: Tensor, pipeline: Pipeline) -> Tensor:
     extra = [[0, 0], [0, 0], [0, width - ops.shape(tokens)[2]]]
     padded = tf.pad(at_most(_MOST_ID_ROWS, tokens), extra, constant_values=pad_id)
     return tf.ensure_shape(padded, [None, tokens.shape[1], width])
+
+
+class InStages(Pipeline):
+    """What comes before the search is a function of its own, and so is what comes after it."""
+
+    def answer(self, request: Request, options: Any, as_text: bool) -> Answer:
+        return in_stages(lambda: self.begun(request, options, as_text)[:2])
 
 
 class SharedSearches:
