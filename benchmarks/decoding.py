@@ -21,7 +21,8 @@ from conversions import SEARCH, Conversions, read_sentences
 from harness import HALVES, MALLOC, TENSORFLOW, THREADS, Worker, ratios, spread
 
 PEERS = ("ctranslate2", "ctranslate2-int8", "transformers", "keras-nlp")
-_SHAPES_ONLY = "keras-nlp, XLA"
+_SHAPES_ONLY, _OTHER = "keras-nlp, XLA", "the other export"
+_THREADING = {"inter": HALVES, "intra": TENSORFLOW}
 
 Batches = list[list[str]]
 
@@ -39,14 +40,21 @@ def entries(arguments: argparse.Namespace, made: Conversions) -> dict[str, Entry
     """Like CTranslate2, our export runs with a thread for each half of a batch, and with both."""
     exports = {"ours, inter 2": (HALVES, {}), "ours, intra 2": (TENSORFLOW, {})}
     if arguments.int8:
-        for threads, settings in {"inter": HALVES, "intra": TENSORFLOW}.items():
+        for threads, settings in _THREADING.items():
             exports[f"ours int8, {threads} 2"] = (settings, {"quantization": "int8"})
+    if arguments.shortlist:
+        exports["ours with a shortlist"] = (HALVES, {"shortlist": arguments.shortlist})
     if arguments.xla:
         exports["ours, XLA"] = (TENSORFLOW, {"xla": True})
     found = {
         name: Entry("export_decoder.Decoder", settings, (made.export(**options), SEARCH))
         for name, (settings, options) in exports.items()
     }
+    if arguments.beside:
+        for threads, settings in _THREADING.items():
+            found[f"{_OTHER}, {threads} 2"] = Entry(
+                "export_decoder.Decoder", settings, (arguments.beside, SEARCH)
+            )
     facts = made.facts()
     for peer, kind in {"ctranslate2": "float32", "ctranslate2-int8": "int8"}.items():
         for threads in ("intra", "inter") if peer in arguments.peers else ():
@@ -116,7 +124,7 @@ def _row(
 
 
 def _print_against_best(ours: list[Worker], seconds: dict[Worker, list[float]]) -> None:
-    rivals = ["CTranslate2 float32", "CTranslate2 int8"]
+    rivals = ["CTranslate2 float32", "CTranslate2 int8", _OTHER]
     if any("int8" in worker.name for worker in ours):
         rivals.append("ours,")
     for rival in rivals:
@@ -154,6 +162,16 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--original", help="an imported model's hub name or folder")
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
     parser.add_argument("--int8", action="store_true", help="also enter an int8 export")
+    parser.add_argument(
+        "--shortlist",
+        type=lambda name: Path(name).resolve(),
+        nargs="+",
+        metavar="F",
+        help="also enter an export with a shortlist from these pairs, or this source and target",
+    )
+    parser.add_argument(
+        "--beside", type=Path, help="also enter this export, such as an earlier release's"
+    )
     parser.add_argument("--xla", action="store_true", help="also enter an XLA export")
     parser.add_argument(
         "--batch-size",

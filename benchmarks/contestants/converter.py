@@ -23,6 +23,8 @@ class Converter:
             partial.rename(path)
 
     def export(self, folder: Path, options: dict[str, Any]) -> None:
+        if "shortlist" in options:
+            options["shortlist"] = kt.read_pairs(*options["shortlist"])
         kt.export(self._model, folder, signatures=[], **options)
 
     def ctranslate2(self, folder: Path, quantization: str) -> None:
