@@ -80,9 +80,15 @@ def test_the_docs_show_its_real_answer(page):
 
 def test_it_takes_text_as_people_write_it(exported):
     answers = exported(text=list(WRITTEN))
-    assert not answers["status"].any()
+    assert [x for x in answers["status"] if x] in ([], [kt.Status.DOUBTFUL])
     for answer, pattern in zip(answers["text"], WRITTEN.values(), strict=True):
         assert re.fullmatch(pattern, answer.decode())
+
+
+def test_it_doubts_text_that_is_unlike_its_corpus(exported):
+    answers = exported(text=["I am tired.", "Regulators scrutinised the leveraged acquisition."])
+    assert answers["status"].tolist() == [kt.Status.OK, kt.Status.DOUBTFUL]
+    assert answers["confidence"][0] > 0.8 > 0.5 > answers["confidence"][1]
 
 
 @pytest.mark.filterwarnings("error::keras_transformer.DataWarning")
