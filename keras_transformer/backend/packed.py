@@ -14,7 +14,8 @@ from keras_transformer.backend.tensors import Tensor
 
 StandIns = dict[int, Any]  # By the `id` of a weight or a layer.
 
-_OFFER, _TAKEN = object(), object()  # A scope holds a value for any object, by its `id`.
+# A scope holds a value for any object, by its `id`.
+_OFFER, _TAKEN, _PADDING = object(), object(), object()
 
 
 class Packed(Protocol):
@@ -47,16 +48,22 @@ def also_taking(stand_ins: StandIns) -> Any:
     return nested_scope([(_TAKEN, (_in_scope(_TAKEN) or {}) | stand_ins)])
 
 
-def weights_read_once(model: keras.Model) -> Callable[[], Any]:
+def padded_positions() -> Tensor:
+    """How many positions of the batch are padding, if the maker of the scope has said."""
+    return _in_scope(_PADDING)
+
+
+def weights_read_once(model: keras.Model) -> Callable[..., Any]:
     """Reads the weights now, and gives a maker of scopes in which the model uses those values.
 
-    Parts of a graph that each touched the variables would have to wait for each other.
+    Parts of a graph that each touched the variables would have to wait for each other. The maker
+    may be given `padded_positions`.
     """
     taken: StandIns = (_in_scope(_OFFER) or dict)()
     others = (weight for weight in model.weights if id(weight) not in taken)
     in_use = [x for weight in others for x in getattr(packed(weight), "variables", [weight])]
     values = [(weight, ops.copy(weight)) for weight in in_use]
-    return lambda: nested_scope([*values, (_TAKEN, taken)])
+    return lambda padding=None: nested_scope([*values, (_TAKEN, taken), (_PADDING, padding)])
 
 
 def _in_scope(key: Any) -> Any:

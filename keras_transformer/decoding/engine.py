@@ -192,11 +192,13 @@ class Engine:
         with_weights = weights_read_once(self.replay.model)
 
         def on_piece(piece: Job) -> Any:
+            padding = None
             if trims:
                 ids = piece.source["source"]
-                ids = ids[:, : ops.max(extents(ids, source.pad_value))]
-                piece = piece._replace(source={"source": ids})
-            with with_weights():
+                width = ops.max(lengths := extents(ids, source.pad_value))
+                piece = piece._replace(source={"source": ids[:, :width]})
+                padding = ops.sum(width - lengths)
+            with with_weights(padding):
                 return function(piece)
 
         if trims:

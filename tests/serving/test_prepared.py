@@ -10,6 +10,7 @@ from keras import layers
 
 import keras_transformer as kt
 from keras_transformer.backend.packed import weights_read_once
+from keras_transformer.decoding.engine import Job
 from keras_transformer.serving.runtime.saved_graph import callees, named_functions, read_saved_model
 from tests import support
 from tests.support import VOCAB, assert_close
@@ -26,25 +27,32 @@ def small_kernels_are_halved(monkeypatch):
     monkeypatch.setattr("keras_transformer.serving.graph.prepared.products._WORTH_HALVING", 64)
 
 
-def prepared(model, function=None, longest=512, one_thread=False):
-    """The model, or a function that uses it, as an export would trace it."""
+def as_exported(model, function, longest=512, one_thread=False):
+    """A function that uses the model, as an export would trace it."""
     from keras_transformer.serving.graph.prepared.model import PreparedModel
-
-    def run(inputs):
-        with weights_read_once(model)():
-            return (function or model)(inputs)
 
     def call(inputs):
         specs = tf.nest.map_structure(lambda x: tf.TensorSpec([None] * x.ndim, x.dtype), inputs)
         own = PreparedModel(model, longest, one_thread)
         with own.in_use():
-            traced = tf.function(run, autograph=False).get_concrete_function(specs)
+            traced = tf.function(function, autograph=False).get_concrete_function(specs)
         for resource in own.used:
             resource._initialize()
         call.ops = collections.Counter(op.type for op in traced.graph.get_operations())
         return traced(inputs)
 
     return call
+
+
+def prepared(model, function=None, **options):
+    """The same for the model or a part of it. Any id 0 counts as padding."""
+
+    def run(inputs):
+        ids = inputs["source"] if isinstance(inputs, dict) else inputs
+        with weights_read_once(model)(tf.math.count_nonzero(ids == 0, dtype=tf.int32)):
+            return (function or model)(inputs)
+
+    return as_exported(model, run, **options)
 
 
 def encoder(heads=4, bias=None, width=24, **options):
@@ -90,6 +98,31 @@ def test_an_encoder_runs_on_real_tokens_alone(options):
 def test_an_unusual_encoder_keeps_its_own_call(options):
     model = encoder(**options)
     assert_close(prepared(model)(IDS), model(IDS))
+
+
+def test_a_token_that_the_model_masks_is_no_padding(tmp_path):
+    words = layers.TextVectorization(vocabulary=list(support.NUMBERS))
+    ids = keras.Input((None,), dtype="int32")
+    hidden = kt.PositionalEmbedding(words.vocabulary_size(), 8)(ids)
+    model = support.perturbed(keras.Model(ids, kt.EncoderBlock(2, 16)(hidden, mask=ids > 1)))
+    texts = ["one two zebra okapi", "three"]
+    found = kt.ExportedModel(kt.export(model, tmp_path, tokenizer=words))(text=texts)["outputs"]
+    for text, row in zip(texts, found, strict=True):
+        assert_close(row[: len(text.split())], model(words([text]))[0])
+
+
+def test_a_decoder_reads_source_tokens_that_its_encoder_masks():
+    source, target = (keras.Input((None,), dtype="int32", name=x) for x in ("source", "target"))
+    embed = kt.PositionalEmbedding(VOCAB, 8)
+    memory = kt.EncoderBlock(2, 16)(embed(source), mask=(source > 0) & (source < 9))
+    hidden = kt.DecoderBlock(2, 16)(embed(target), memory, memory_mask=source > 0)
+    plain = keras.Model({"source": source, "target": target}, layers.Dense(VOCAB)(hidden))
+    model = kt.Seq2Seq.from_model(support.perturbed(plain), start_id=2, end_id=3)
+    engine = model.translator.engine
+    ids = tf.constant([[4, 5, 9, 10], [6, 9, 0, 0], [7, 8, 0, 0], [5, 0, 0, 0]])
+    job = Job({"source": ids}, {"labels": tf.fill([4, 2], 5)})
+    assert engine.trims_sources
+    assert_close(as_exported(model, engine.log_probs)(job), engine.log_probs(job))
 
 
 def test_padding_that_has_an_effect_is_computed():

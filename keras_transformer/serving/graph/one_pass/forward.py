@@ -49,8 +49,9 @@ class Forward:
         with_weights = weights_read_once(self.caller.model)
 
         def on_piece(piece: Framed) -> Outputs:
-            with with_weights():
-                return self.whole(piece, ops.max(self._widths(piece), initial=self.least))
+            width = ops.max(self._widths(piece), initial=self.least)
+            with with_weights(ops.sum(width - piece.lengths)):
+                return self.whole(piece, width)
 
         return in_pieces(on_piece, ids, self._widths(ids), *at_once(1), only_equal=True)
 

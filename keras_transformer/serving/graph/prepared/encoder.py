@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from keras_transformer.backend.packed import stand_in
+from keras_transformer.backend.packed import padded_positions, stand_in
 from keras_transformer.layers.attention import attend
 from keras_transformer.layers.blocks import EncoderBlock
 from keras_transformer.layers.blockwise import LONG, attend_by_length
@@ -31,7 +31,7 @@ def on_real_tokens(block: EncoderBlock, longest: int, inputs: tf.Tensor, **given
     """In place of the block's `call`. The padding at a row's end gets its last token's output."""
     real = given.get("inputs_mask") if given.get("mask") is None else given["mask"]
     asks_more = given.get("attention_mask") is not None or given.get("return_attention_scores")
-    if real is None or asks_more or inputs.shape.rank != 3:
+    if real is None or asks_more or inputs.shape.rank != 3 or padded_positions() is None:
         return EncoderBlock.call(block, inputs, **given)
     tokens = _Tokens(tf.cast(real, tf.bool))
     x = tf.gather(tf.reshape(inputs, (-1, inputs.shape[2])), tokens.places)
@@ -78,6 +78,9 @@ def _mixed(
 class _Tokens:
     """Each row's positions up to its last real one, and at least its first.
 
+    Or all of them, unless the mask hides just the padding: a model that masks unknown words, say,
+    may still read their outputs.
+
     Attributes:
         places: `[tokens]`, in the flattened batch.
         rows: `[batch, time]`, among the tokens.
@@ -85,8 +88,10 @@ class _Tokens:
 
     def __init__(self, real: tf.Tensor) -> None:
         self.real, self._time = real, tf.shape(real)[1]
-        to_come = tf.cumsum(tf.cast(real, tf.int32), axis=1, reverse=True)
-        kept = tf.reshape((to_come > 0) | (tf.range(self._time) == 0), [-1])
+        ones = tf.cast(real, tf.int32)
+        hides_more = tf.reduce_sum(1 - ones) != padded_positions()
+        to_come = tf.cumsum(ones, axis=1, reverse=True)
+        kept = tf.reshape((to_come > 0) | (tf.range(self._time) == 0) | hides_more, [-1])
         self.places = tf.cast(tf.where(kept)[:, 0], tf.int32)
         self.rows = tf.reshape(tf.cumsum(tf.cast(kept, tf.int32)) - 1, tf.shape(real))
 
