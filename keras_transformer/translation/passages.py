@@ -12,7 +12,8 @@ from keras_transformer.translation.options import TextOptions
 from keras_transformer.translation.sentences import margins, marked, tidied, unmarked, unwrapped
 
 _MOST_SENTENCES = 32_768  # In a row. A server takes fewer.
-_LANGUAGE_TAG = r">>\w+<< ?"  # It opens a text, and holds for each of its sentences.
+# It opens a text, and holds for each of its sentences. It need not be one that the model lists.
+_LANGUAGE_TAG = r">>[\w-]+<< ?"
 _SETTINGS = ("max_length", "length_penalty", "n_best", "from_", "to")
 _REFUSALS = (Status.BAD_INPUT, Status.OVER_LIMIT, Status.NO_ANSWER)
 # Of two, the later one stands.

@@ -47,8 +47,14 @@ def test_a_sentence_runs_over_a_line_break(translator):
     assert seen.source.strings.tolist() == [b"Do not pay it.", b"Go"]
 
 
-def test_a_language_tag_holds_for_each_sentence(translator):
-    request = Request(Text(as_strings([">>fra<< One. Two.\n", "One. Two."])), seed=np.zeros(2, int))
+@pytest.mark.parametrize("tag", [">>fra<<", ">>pt-BR<<", ">>cmn_Hans<<"])
+def test_a_language_tag_holds_for_each_sentence(translator, tag):
+    request = Request(Text(as_strings([f"{tag} One. Two.\n", "One. Two."])), seed=np.zeros(2, int))
     options = kt.DecodingOptions(split_sentences=True)
     seen, _ = translator.translator.pipeline(Limits.for_python(64, 64)).rewritten(request, options)
-    assert seen.source.strings.tolist() == [b">>fra<< One.", b">>fra<< Two.", b"One.", b"Two."]
+    assert [*map(bytes.decode, seen.source.strings)] == [
+        f"{tag} One.",
+        f"{tag} Two.",
+        "One.",
+        "Two.",
+    ]
