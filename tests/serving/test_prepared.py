@@ -1,6 +1,7 @@
 """Weights that are prepared at loading, and the executor. The plain model is the oracle."""
 
 import collections
+import gc
 from unittest import mock
 
 import keras
@@ -209,6 +210,54 @@ def test_no_request_reads_or_transposes_a_kernel():
     call(IDS)
     assert call.ops["ReadVariableOp"] == call.ops["OptionalGetValue"] == 2
     assert not call.ops["Transpose"]
+
+
+# An export in Python, where objects come and go.
+
+ROWS = np.random.default_rng(0).normal(size=(2, 3, 8)).astype("float32")
+
+
+@pytest.fixture(scope="module")
+def of_a_block(tmp_path_factory):
+    """An export, and its model's answer to `ROWS`."""
+    rows = keras.Input((3, 8), name="rows")
+    model = support.perturbed(keras.Model(rows, kt.EncoderBlock(2, 16, norm_first=True)(rows)))
+    return str(kt.export(model, tmp_path_factory.mktemp("block"))), model(ROWS)
+
+
+def test_prepared_weights_last_as_long_as_any_signature(of_a_block):
+    path, expected = of_a_block
+    signature = tf.saved_model.load(path).signatures["serving_default"]
+    gc.collect()
+    assert_close(signature(rows=ROWS)["outputs"], expected)
+    (handle,) = signature.captured_inputs
+    assert tf.raw_ops.VarIsInitializedOp(resource=handle)
+    del signature
+    gc.collect()
+    assert not tf.raw_ops.VarIsInitializedOp(resource=handle)
+
+
+def test_a_loaded_export_can_be_saved_again_and_still_be_used(of_a_block, tmp_path):
+    (path, expected), root = of_a_block, tf.Module()
+    root.inner = tf.saved_model.load(path)
+    tf.saved_model.save(root, str(tmp_path), root.inner.signatures["serving_default"])
+    gc.collect()
+    for each in (root.inner, tf.saved_model.load(str(tmp_path))):
+        assert_close(each.signatures["serving_default"](rows=ROWS)["outputs"], expected)
+
+
+@pytest.mark.parametrize("exporter", ["keras", "ours"])
+def test_an_export_can_be_a_layer_of_a_model_that_is_exported(of_a_block, exporter, tmp_path):
+    (path, expected), rows = of_a_block, keras.Input((3, 8), name="rows")
+    model = keras.Model(rows, -layers.TFSMLayer(path, "serving_default")(rows)["outputs"])
+    if exporter == "keras":
+        model.export(tmp_path, verbose=False)
+        found = tf.saved_model.load(str(tmp_path)).serve(ROWS)
+    else:
+        found = kt.ExportedModel(kt.export(model, tmp_path))(rows=ROWS)["outputs"]
+    gc.collect()
+    assert_close(found, -expected)
+    assert_close(model(ROWS), -expected)
 
 
 # The executor.

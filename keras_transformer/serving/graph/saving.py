@@ -7,13 +7,16 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
+from keras_transformer.backend.tensors import nested_layers
 from keras_transformer.serving.files import GRAPH
 from keras_transformer.serving.graph.int8.steady import make_steady
 from keras_transformer.serving.graph.one_thread import run_on_one_thread
+from keras_transformer.serving.graph.prepared.loading import Releaser, Resource, leave_to_signatures
 from keras_transformer.serving.graph.prepared.model import PreparedModel
 from keras_transformer.serving.graph.unicode_tables import carry_unicode_tables
 from keras_transformer.serving.servable import Servable
@@ -57,6 +60,8 @@ def save_graph(folder: Path, servable: Servable, weights: list[Any], int8: bool 
     root = tf.Module()
     root.prepared = prepared.used
     root.tokenizers = servable.modules
+    root.releaser = Releaser(tf.nest.flatten([prepared.used, servable.modules]))
+    root.borrowed = _of_inner_exports(servable.model)
     # The bare variables and no others: Keras's wrappers are lost on the server's loader, and a
     # model would bring its optimizer's slots along.
     root.weights = [x if isinstance(x, tf.Variable) else tf.Variable(x) for x in weights]
@@ -66,10 +71,18 @@ def save_graph(folder: Path, servable: Servable, weights: list[Any], int8: bool 
     _rewrite(folder, servable, int8, one_thread)
 
 
+def _of_inner_exports(model: keras.Model) -> list[Resource]:
+    """The tables, tokenizers and prepared weights of any SavedModel that is one of its layers."""
+    inner = (x for x in nested_layers(model) if isinstance(x, keras.layers.TFSMLayer))
+    parts = (part for layer in inner for part in tf.train.TrackableView(layer).descendants())
+    return [part for part in parts if isinstance(part, Resource)]
+
+
 def _rewrite(folder: Path, servable: Servable, int8: bool, one_thread: bool) -> None:
     """Fits the graph to the server, and halves its size."""
     saved = SavedModel.FromString((folder / GRAPH).read_bytes())
     carry_unicode_tables(saved.meta_graphs[0])
+    leave_to_signatures("releaser", saved.meta_graphs[0].object_graph_def)
     for signature, inputs in servable.inputs.items():
         stored = saved.meta_graphs[0].signature_def[signature].inputs
         for name, own in _parameters(inputs).items():

@@ -2,13 +2,15 @@
 
 import functools
 import uuid
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, TypeAlias
 
 import tensorflow as tf
 
+Resource: TypeAlias = tf.saved_model.experimental.TrackableResource
 
-class Prepared(tf.saved_model.experimental.TrackableResource):
+
+class Prepared(Resource):
     """What `make` gives: a nest of tensors, which may also hold plain values.
 
     They lie in one container. It copies nothing, and goes through a graph's functions and loops as
@@ -28,8 +30,10 @@ class Prepared(tf.saved_model.experimental.TrackableResource):
         container = tf.raw_ops.OptionalFromValue(components=self._layout.make())
         return tf.raw_ops.AssignVariableOp(resource=self.resource_handle, value=container)
 
-    def _destroy_resource(self) -> tf.Operation:
-        return tf.raw_ops.DestroyResourceOp(resource=self.resource_handle, ignore_lookup_error=True)
+    def _trackable_children(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        """With what it is made from, for whoever saves it again as a part of their own model."""
+        sources = {f"source_{at}": x for at, x in enumerate(self._layout.make.variables)}
+        return super()._trackable_children(*args, **kwargs) | sources
 
     def read(self) -> tf.Tensor:
         """The container."""
@@ -58,6 +62,37 @@ class _Layout:
             )
         )
         return tf.nest.map_structure(lambda x: next(values) if tf.is_tensor(x) else x, self._nest)
+
+
+class Releaser(Resource):
+    """Frees the containers once Python has dropped it. A server frees them with its Session.
+
+    No `Prepared` may do that itself. Python drops it while a signature may still be in use, and
+    drops a copy of it each time that it is saved again.
+    """
+
+    def __init__(self, parts: Iterable[Any]) -> None:
+        super().__init__()
+        self._handles = [x.resource_handle for x in parts if isinstance(x, Prepared)]
+
+    def _create_resource(self) -> tf.Tensor:
+        return tf.constant(0)  # It has none of its own.
+
+    def _destroy_resource(self) -> None:
+        for handle in self._handles:
+            tf.raw_ops.DestroyResourceOp(resource=handle, ignore_lookup_error=True)
+
+
+def leave_to_signatures(name: str, object_graph: Any) -> None:
+    """Has each signature hold the root's child of that name, in place of the root.
+
+    Once loaded, the child lives as long as any of them, and saving does not find it.
+    """
+    root, nodes = object_graph.nodes[0], object_graph.nodes
+    children = {child.local_name: child for child in root.children}
+    for signature in nodes[children["signatures"].node_id].children:
+        nodes[signature.node_id].children.append(children[name])
+    root.children.remove(children[name])
 
 
 def reader(used: list[Prepared]) -> Callable[[Prepared], Any]:
