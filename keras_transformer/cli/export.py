@@ -71,7 +71,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--shortlist",
         action="store_true",
         default=None,
-        help="score only likely tokens, as learned from the training text given below",
+        help="score only likely tokens, as learned from --pairs, or from --source and --target",
     )
     add_corpus(parser, short=False)
     add_classifier(parser)
@@ -82,6 +82,11 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.files and not arguments.shortlist:
         raise InputError(
             "Text is only needed for --shortlist. Give that too, or leave the text out."
+        )
+    if arguments.shortlist and not arguments.files:
+        raise InputError(
+            "--shortlist is learned from the model's training text. Give that as --pairs, or as "
+            "--source with --target."
         )
     write = _saved_model if arguments.format == "savedmodel" else _for_another_engine
     print(f"Exported to {as_given(write(arguments))}")

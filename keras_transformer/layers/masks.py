@@ -117,8 +117,8 @@ def check_broadcasts(name: str, tensor: Any, *allowed: Shape) -> None:
 
     if tensor is not None and not any(map(fits, allowed)):
         raise InputError(
-            f"`{name}` must broadcast to {' or '.join(map(str, dict.fromkeys(allowed)))}. "
-            f"Received shape: {tuple(tensor.shape)}"
+            f"`{name}` must broadcast to {' or '.join(map(str, dict.fromkeys(allowed)))}, and "
+            f"have as many axes. Received shape: {tuple(tensor.shape)}"
         )
 
 
