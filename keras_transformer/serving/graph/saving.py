@@ -16,7 +16,7 @@ from keras_transformer.backend.tensors import nested_layers
 from keras_transformer.serving.files import GRAPH
 from keras_transformer.serving.graph.int8.steady import make_steady
 from keras_transformer.serving.graph.one_thread import run_on_one_thread
-from keras_transformer.serving.graph.prepared.loading import Releaser, Resource, leave_to_signatures
+from keras_transformer.serving.graph.prepared.loading import Releaser, leave_to_signatures
 from keras_transformer.serving.graph.prepared.model import PreparedModel
 from keras_transformer.serving.graph.unicode_tables import carry_unicode_tables
 from keras_transformer.serving.servable import Servable
@@ -71,11 +71,11 @@ def save_graph(folder: Path, servable: Servable, weights: list[Any], int8: bool 
     _rewrite(folder, servable, int8, one_thread)
 
 
-def _of_inner_exports(model: keras.Model) -> list[Resource]:
+def _of_inner_exports(model: keras.Model) -> list[Any]:
     """The tables, tokenizers and prepared weights of any SavedModel that is one of its layers."""
     inner = (x for x in nested_layers(model) if isinstance(x, keras.layers.TFSMLayer))
     parts = (part for layer in inner for part in tf.train.TrackableView(layer).descendants())
-    return [part for part in parts if isinstance(part, Resource)]
+    return [x for x in parts if isinstance(x, tf.saved_model.experimental.TrackableResource)]
 
 
 def _rewrite(folder: Path, servable: Servable, int8: bool, one_thread: bool) -> None:

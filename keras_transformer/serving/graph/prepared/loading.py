@@ -3,14 +3,12 @@
 import functools
 import uuid
 from collections.abc import Callable, Iterable
-from typing import Any, TypeAlias
+from typing import Any
 
 import tensorflow as tf
 
-Resource: TypeAlias = tf.saved_model.experimental.TrackableResource
 
-
-class Prepared(Resource):
+class Prepared(tf.saved_model.experimental.TrackableResource):
     """What `make` gives: a nest of tensors, which may also hold plain values.
 
     They lie in one container. It copies nothing, and goes through a graph's functions and loops as
@@ -64,7 +62,7 @@ class _Layout:
         return tf.nest.map_structure(lambda x: next(values) if tf.is_tensor(x) else x, self._nest)
 
 
-class Releaser(Resource):
+class Releaser(tf.saved_model.experimental.TrackableResource):
     """Frees the containers once Python has dropped it. A server frees them with its Session.
 
     No `Prepared` may do that itself. Python drops it while a signature may still be in use, and
