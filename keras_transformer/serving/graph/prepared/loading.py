@@ -16,21 +16,26 @@ class Prepared(tf.saved_model.experimental.TrackableResource):
     """
 
     def __init__(self, make: Callable[[], Any], device: str = "") -> None:
+        def tensors() -> list[tf.Tensor]:
+            self._nest = make()
+            return list(filter(tf.is_tensor, tf.nest.flatten(self._nest)))
+
         with tf.init_scope():  # It may be made in the middle of a trace.
             super().__init__(device)
-            self._name, self._layout = f"prepared_{uuid.uuid4().hex}", _Layout(make)
+            self._name = f"prepared_{uuid.uuid4().hex}"
+            self._make = tf.function(tensors, autograph=False).get_concrete_function()
             _ = self.resource_handle
 
     def _create_resource(self) -> tf.Tensor:
         return tf.raw_ops.VarHandleOp(dtype=tf.variant, shape=[], shared_name=self._name)
 
     def _initialize(self) -> tf.Operation:
-        container = tf.raw_ops.OptionalFromValue(components=self._layout.make())
+        container = tf.raw_ops.OptionalFromValue(components=self._make())
         return tf.raw_ops.AssignVariableOp(resource=self.resource_handle, value=container)
 
     def _trackable_children(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         """With what it is made from, for whoever saves it again as a part of their own model."""
-        sources = {f"source_{at}": x for at, x in enumerate(self._layout.make.variables)}
+        sources = {f"source_{at}": x for at, x in enumerate(self._make.variables)}
         return super()._trackable_children(*args, **kwargs) | sources
 
     def read(self) -> tf.Tensor:
@@ -38,21 +43,7 @@ class Prepared(tf.saved_model.experimental.TrackableResource):
         return tf.raw_ops.ReadVariableOp(resource=self.resource_handle, dtype=tf.variant)
 
     def opened(self, container: tf.Tensor) -> Any:
-        return self._layout.opened(container)
-
-
-class _Layout:
-    """A plain object, since TensorFlow would save whatever a resource's own attributes hold."""
-
-    def __init__(self, make: Callable[[], Any]) -> None:
-        def tensors() -> list[tf.Tensor]:
-            self._nest = make()
-            return list(filter(tf.is_tensor, tf.nest.flatten(self._nest)))
-
-        self.make = tf.function(tensors, autograph=False).get_concrete_function()
-
-    def opened(self, container: tf.Tensor) -> Any:
-        made = self.make.structured_outputs
+        made = self._make.structured_outputs
         types, shapes = [x.dtype for x in made], [x.shape for x in made]
         values = iter(
             tf.raw_ops.OptionalGetValue(
